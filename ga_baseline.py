@@ -11,9 +11,10 @@ sections 1 to 6 of game.py and before neatbird.py, which extends every step of t
     1. The network    2. Selection and mutation    3. The evolution loop    4. Files and commands
 """
 
+import argparse
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -153,10 +154,9 @@ class Generation(NamedTuple):
 
 def evolve_population(course: game.Course, seed: int) -> Iterator[Generation]:
     """Yield an infinite sequence of generations."""
-    game.compare_engines(course)  # detects a rule that was edited in only one engine
     rng = np.random.default_rng(seed)
     run_on_course = partial(run_genome, course)  # takes the weights and the levels
-    run_population = game.PopulationFunction(run_on_course, POPULATION_SIZE, CHUNK_SIZE)
+    run_population = game.compile_for_population(run_on_course, POPULATION_SIZE, CHUNK_SIZE)
     run_validation = game.compile_function(run_on_course)
 
     validation_seeds = game.sample_training_seeds(rng, VALIDATION_LEVEL_COUNT)
@@ -208,121 +208,105 @@ def load_champion(path: Path | str, course: game.Course | None = None) -> Champi
     """Load the champion in `path`, to run on `course` (default: its training course)."""
 
     def parse_champion(data: Any) -> Champion:
-        trainer = data.get("trainer")
-        game.require_condition(
-            trainer == "ga",
-            f"not a GA champion: trainer must be 'ga', not {trainer!r:.40}; "
-            "replay NEAT genomes with neatbird.py",
-        )
-        version = data["version"]
-        game.require_condition(version == 1, f"version must be 1, not {version!r:.40}")
+        game.parse_choice(data.get("trainer"), ["ga"], "a GA champion's trainer")
+        game.parse_choice(data["version"], [1], "version")
         selected_course = game.find_course(course or str(data["course"]))
-        values = game.require_list(data["weights"], "weights")
+        values = game.parse_list(data["weights"], "weights", WEIGHT_COUNT)
         weights = [game.parse_number(value, float, "each weight") for value in values]
-        message = f"expected {WEIGHT_COUNT} weights, not {len(weights)}"
-        game.require_condition(len(weights) == WEIGHT_COUNT, message)
         return Champion(Policy(selected_course), np.array(weights, np.float32), selected_course)
 
     return game.read_json(game.parse_path(path), parse_champion)
 
 
-def make_history_row(generation: Generation) -> dict[str, Any]:
-    return {
-        "generation": generation.number,
-        "best_score": generation.scores.max(),
-        "mean_score": generation.scores.mean(),
-        "champion_score": generation.champion_score,
-    }
+LOG_TEMPLATE = (
+    "gen {generation:3}  best {best_score:4.1f}  mean {mean_score:4.1f}  "
+    "champion {champion_score:4.1f}"
+)
 
 
-def make_panel(weights: Array, forward_pass: Callable, title: str, height: int) -> game.Panel:
-    """Return a live diagram of the network `weights`, without its biases. `forward_pass` is
-    `compute_node_values` for one world, compiled once for all generations."""
+compiled_forward_pass = jax.jit(compute_node_values, static_argnames="world")
+
+
+def build_diagram(world: game.World, weights: Array) -> game.Diagram:
+    """The diagram omits the biases."""
     input_names = ["y", "speed", "gap top", "gap bottom", "distance"]
     hidden_names = [f"h{index} tanh" for index in range(HIDDEN_COUNT)]
-    node_layers = dict.fromkeys(input_names, 0) | dict.fromkeys(hidden_names, 1) | {"flap": 2}
-    layers = jax.device_get(unflatten_weights(weights))
+    layers = unflatten_weights(weights)
     connections = []
-    for row, name in enumerate(hidden_names):
-        for column, input_name in enumerate(input_names):
-            weight = layers.hidden_weights[row, column]
-            connections.append(game.Connection(input_name, name, weight))
-        connections.append(game.Connection(name, "flap", layers.output_weights[0, row]))
-    diagram = game.Diagram(node_layers, {name: name for name in node_layers}, connections)
+    for (row, column), weight in np.ndenumerate(layers.hidden_weights):
+        connections.append(game.Connection(input_names[column], hidden_names[row], weight))
+    for (_, column), weight in np.ndenumerate(layers.output_weights):
+        connections.append(game.Connection(hidden_names[column], "flap", weight))
 
     def compute_values(observation: game.Observation) -> dict[str, float]:
-        inputs, hidden, output = jax.device_get(forward_pass(weights, observation))
-        values = np.concatenate([np.array(inputs), hidden, output])
-        return dict(zip(node_layers, values.tolist(), strict=True))
+        values = np.concatenate(compiled_forward_pass(world, weights, observation))
+        return dict(zip([*input_names, *hidden_names, "flap"], values, strict=True))
 
-    return game.make_network_panel(diagram, compute_values, title, height)
+    return game.Diagram([input_names, hidden_names, ["flap"]], connections, compute_values)
 
 
-def make_scene(
-    forward_pass: Callable, factory: game.SceneFactory, generation: Generation
-) -> game.Scene:
+def make_view(world: game.World, generation: Generation) -> tuple[Any, ...]:
+    """For --watch: see `game.watch_generations`."""
     genomes = np.vstack([generation.champion, generation.population])
-    group_sizes = {"champion": 1, "population": len(generation.population)}
-    title = f"generation {generation.number}"
-    panel = make_panel(generation.champion, forward_pass, "champion", factory.course.world.height)
-    return factory.make_scene(genomes, group_sizes, title, panel)
+    groups = ["champion"] + ["population"] * POPULATION_SIZE
+    title = game.WATCH_TITLE.format(generation.number, generation.champion_score)
+    return genomes, groups, title, build_diagram(world, generation.champion)
 
 
-def run_training(
-    course: game.Course,
-    generation_count: int,
-    seed: int,
-    output_directory: Path | None,
-    window: game.Window,
-) -> None:
-    generations = itertools.islice(evolve_population(course, seed), generation_count)
+def run_training(course: game.Course, args: argparse.Namespace) -> None:
     policy = Policy(course)
-    forward_pass = game.compile_function(partial(compute_node_values, course.world))
-    make_run_scene = partial(make_scene, forward_pass)
+    generations = evolve_population(course, args.seed)
+    generations = itertools.islice(generations, args.generations or GENERATION_COUNT)
+    if args.watch:
+        make_run_view = partial(make_view, course.world)
+        generations = game.watch_generations(generations, course, policy, make_run_view)
+    directory = args.out or game.create_run_directory("ga")
+    champion_path = directory / "best_genome.json"
     history = []
-    run_files = ["best_genome.json", "history.csv"]
-    with game.open_run_directory(output_directory, "ga", run_files) as directory:
-        champion_path = directory / "best_genome.json"
-        for generation in window.show_generations(generations, course, policy, make_run_scene):
-            history.append(make_history_row(generation))
+    with game.lock_run_directory(directory):
+        for generation in generations:
+            row = {
+                "generation": generation.number,
+                "best_score": generation.scores.max(),
+                "mean_score": generation.scores.mean(),
+                "champion_score": generation.champion_score,
+            }
+            history.append(row)
             save_champion(champion_path, generation, course)
-            game.save_history(directory, history)
-            print(game.format_log_line(history[-1]), flush=True)
+            game.save_history(directory, history, pipes=["champion_score", "mean_score"])
+            print(LOG_TEMPLATE.format_map(row), flush=True)
         game.evaluate_on_test_set(policy, generation.champion, course, directory)
     print("\nNext:", game.format_command_line("--replay", champion_path))
 
 
-def run_replay_command(arguments: game.ParsedArguments, course: game.Course) -> None:
-    has_training_flags = arguments.generations or arguments.out or arguments.watch
-    message = "--generations, --out and --watch are for training, and cannot be used with --replay"
-    game.require_condition(not has_training_flags, message)
-    if arguments.world or arguments.course:
-        champion = load_champion(arguments.replay, course)
-    else:
-        champion = load_champion(arguments.replay)
-    controllers = {str(arguments.replay): game.autopilot(champion.policy, champion.weights)}
-    game.replay(controllers, champion.course, arguments.seed, gif=arguments.gif)
+def run_replay(course: game.Course, args: argparse.Namespace) -> None:
+    is_course_explicit = args.world or args.course
+    policy, weights, _ = load_champion(args.replay, course if is_course_explicit else None)
+    game.replay({args.replay: game.autopilot(policy, weights)}, seed=args.seed, gif=args.gif)
 
 
 @game.wrap_command()  # prints a UserError as one line
 def main() -> None:
-    parser = game.Parser(description="Train a 5-8-1 Flappy Bird policy with a genetic algorithm.")
-    add_integer = parser.add_integer_argument
-    generations_help = f"the number of generations (default: {GENERATION_COUNT})"
-    add_integer("--generations", None, 1, game.MAX_GENERATIONS, generations_help)
-    add_integer("--seed", 0, 0, game.MAX_SEED, "the training seed; with --replay, the level seed")
-    parser.add_path_argument("--out", "DIR", "the run directory (default: a new one in runs/)")
-    parser.add_argument("--watch", action="store_true", help="show each generation in a window")
-    parser.add_path_argument("--replay", "FILE", "show a saved champion instead of training")
-    parser.add_path_argument("--gif", "OUT", "with --replay: write a GIF, without a window")
-    arguments, course = parser.parse_with_course()
-    if arguments.replay:
-        run_replay_command(arguments, course)
+    parser = game.make_parser(description="Train a 5-8-1 network with a genetic algorithm.")
+    add = parser.add_argument
+    parse_count = partial(game.parse_integer, low=1, high=game.MAX_GENERATIONS)
+    add("--generations", type=parse_count, help=f"default: {GENERATION_COUNT}")
+    add("--seed", type=game.parse_integer, default=0, help="the training seed, or a replay's level")
+    add("--out", type=game.parse_path, help="the run directory (default: a new one in runs/)")
+    add("--watch", action="store_true", help="show each generation in a window")
+    add("--replay", metavar="FILE", help="show a saved champion")
+    add("--gif", help="with --replay: write a GIF, without a window")
+    game.add_course_flags(parser)
+    args = parser.parse_args()
+    course = game.select_course(args)
+    if args.replay is not None:
+        if args.generations or args.out or args.watch:
+            raise game.UserError("--generations, --out and --watch cannot be used with --replay")
+        run_replay(course, args)
+    elif args.gif:
+        raise game.UserError("--gif requires --replay")
     else:
-        game.require_condition(not arguments.gif, f"--gif {arguments.gif} requires --replay")
-        generation_count = arguments.generations or GENERATION_COUNT
-        with game.Window(enabled=arguments.watch) as window:
-            run_training(course, generation_count, arguments.seed, arguments.out, window)
+        run_training(course, args)
 
 
 if __name__ == "__main__":

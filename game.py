@@ -10,10 +10,10 @@ and as a JAX environment, which simulates thousands of birds in parallel.
     5. Rollouts           a policy on many levels, and many policies at once
     6. Evaluation         the held-out test set
 
-The trainers also call `compile_function` (`jax.jit`), `PopulationFunction` (a compiled `jax.vmap`),
-`compare_engines` and `require_condition` (raises an error). You can skip their code, and the rest:
+The trainers also call `compile_function` (`jax.jit`) and `compile_for_population` (a compiled
+`jax.vmap`). You can skip their code, and the rest:
 
-    7. Compilation    8. Consistency checks    9. Perfect play    10. Rendering
+    7. Compilation    8. Perfect play    9. Rendering    10. Charts and diagrams
     11. Windows and GIFs    12. Commands and files    13. Interactive play
 
 This module is independent of the network type. It runs a *policy*: a function from parameters (any
@@ -22,7 +22,6 @@ An *episode* is one bird's run on one level, until it dies or reaches a frame li
 """
 
 import argparse
-import colorsys
 import contextlib
 import csv
 import gc
@@ -34,22 +33,19 @@ import json
 import math
 import os
 import random
-import re
 import shlex
-import shutil
-import signal
 import subprocess
 import sys
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,14 +77,14 @@ type Numeric = Array | float
 
 TENTHS = 10
 PIPE_SPEED = 5  # pixels per frame
-GRAVITY = 15  # this and the next three are in tenths, for `compute_arc_displacement`
+GRAVITY = 15  # this and the next three are integers, in tenths, for `compute_arc_displacement`
 LIFT = 105
 TERMINAL_SPEED = 160
 EXTRA_RISE = 20
 MAX_FALL_FRAMES = 200  # far more than a falling bird takes to leave the bounds
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class World:
     name: str
     width: int
@@ -108,6 +104,11 @@ class World:
     # displacement(t, flapped) is the change in y, in tenths, on the t-th frame after a flap.
     # While `flapped` is False, t counts from the start of the episode.
     displacement: Callable[[Any, Any], Any]
+
+    def __post_init__(self) -> None:
+        """Only the current pipe can score, so it must cross the line while beside the bird."""
+        if not -self.pipe_width <= self.score_line - self.bird_x <= self.bird_width:
+            raise ValueError(f"score_line is {self.score_line}; expected one beside the bird")
 
     def is_beside_pipe[N: (int, Array)](self, left: N) -> N:
         """Whether a pipe with left edge `left` overlaps the bird horizontally."""
@@ -141,11 +142,7 @@ class World:
         [15, 60, 135, 160, 160]
         """
         with jax.ensure_compile_time_eval():  # concrete values, even while JAX traces (section 4)
-            values = np.array([self.displacement(t, flapped) for t in range(1, MAX_FALL_FRAMES)])
-        is_integer = np.issubdtype(values.dtype, np.integer)
-        message = f"in world {self.name}, displacement must be an int in tenths of a pixel"
-        require_condition(is_integer, f"{message}, not {values.dtype}")
-        return values
+            return np.array([self.displacement(t, flapped) for t in range(1, MAX_FALL_FRAMES)])
 
     def compute_y_resolution(self, flapped: bool) -> int:
         """Return the greatest common divisor of one pixel and all displacements, in tenths.
@@ -248,8 +245,8 @@ def get_current_pipe(world: World, frame: int) -> CurrentPipe:
 
 
 def count_observable_pipes(world: World, max_frames: int) -> int:
-    last_index = get_current_pipe(world, max_frames).index + 1  # the next pipe is also observed
-    return last_index + 1
+    last_pipe = get_current_pipe(world, max_frames + 1)  # the last `step` observes one frame more
+    return last_pipe.index + 2  # indices start at 0, and the next pipe is also observed
 
 
 # ── 2. Courses ────────────────────────────────────────────────────────────────────────────────────
@@ -325,10 +322,6 @@ class Course(NamedTuple):
         rng = random.Random(int(seed))
         for top, gap in self.generator(rng):
             yield int(top), int(gap)
-        raise ValueError(
-            f"the generator of course {self.name} is exhausted for seed {seed}; "
-            "expected an infinite sequence of gaps"
-        )
 
 
 # `partial(function, name=value)` is `function` with that argument bound.
@@ -343,13 +336,9 @@ COURSES = {
 
 
 def find_course(course: Course | str) -> Course:
-    """Look up `course` if it is a name, and validate it. Both engines call this first."""
+    """Look up `course` if it is a name."""
     if isinstance(course, str):
-        names = ", ".join(COURSES)
-        require_condition(course in COURSES, f"course {course!r:.40} is not one of {names}")
-        course = COURSES[course]
-    check_world(course.world)
-    check_course(course)
+        return COURSES[parse_choice(course, COURSES, "course")]
     return course
 
 
@@ -357,7 +346,8 @@ def find_course(course: Course | str) -> Course:
 #
 # `Game.step` defines the rules, in order: move, observe, act, move pipes, collide, score, check
 # bounds. Interactive play and all rendering use this engine. A rule change must be made in three
-# functions: `Game.step`, `step` (section 4), used in training, and `search_perfect_play` (9).
+# functions: `Game.step`, `step` (section 4), used in training, and `search_perfect_play` (8).
+# `python -m pytest -k rules` tests that the three agree.
 
 
 class Observation(NamedTuple):
@@ -372,7 +362,7 @@ class Observation(NamedTuple):
     next_gap: Numeric
 
 
-type Controller = Callable[[Observation], bool]  # returns the action: True to flap
+type Controller = Callable[[Observation], Any]  # returns the action: True, or above 0, to flap
 
 
 @dataclass
@@ -409,16 +399,14 @@ class Game:
         controllers: Iterable[Controller],
         collide: Callable = has_box_collision,
     ) -> None:
-        course = find_course(course)
-        self.course = course
-        self.world = course.world
+        self.course = find_course(course)
+        self.world = self.course.world
         self.seed = seed
         self.collide = collide
         self.frame = 0
         self.birds = [Bird(controller, self.world.start_y * TENTHS) for controller in controllers]
-        self.level = course.generate_level(seed)
-        top, gap = next(self.level)
-        self.pipes = [Pipe(self.world.first_pipe, top, gap)]
+        self.level = self.course.generate_level(seed)
+        self.pipes = [Pipe(self.world.first_pipe, *next(self.level))]  # with its top and gap
         self.recycle_pipes()
 
     def recycle_pipes(self) -> None:
@@ -427,14 +415,13 @@ class Game:
             self.pipes.pop(0)
         while self.pipes[-1].left < self.world.width + self.world.pipe_spacing:
             left = self.pipes[-1].left + self.world.pipe_spacing
-            top, gap = next(self.level)
-            self.pipes.append(Pipe(left, top, gap))
+            self.pipes.append(Pipe(left, *next(self.level)))
 
     def get_alive_birds(self) -> list[Bird]:
         return [bird for bird in self.birds if bird.death_frame is None]
 
     def is_running(self, max_frames: int) -> bool:
-        return self.frame < max_frames and len(self.get_alive_birds()) > 0
+        return self.frame < max_frames and any(self.get_alive_birds())
 
     def run_until_frame(self, last_frame: int) -> None:
         while self.is_running(last_frame):
@@ -471,7 +458,7 @@ class Game:
             next_top=next_pipe.top,
             next_gap=next_pipe.gap,
         )
-        if bird.controller(bird.observation):
+        if bird.controller(bird.observation) > 0:
             bird.t = 0
             bird.flapped = True
 
@@ -502,8 +489,8 @@ class Level:
 
     top: Array  # [pipes], in pixels
     gap: Array  # [pipes]
-    world: World = field(metadata={"static": True})  # *static*: a constant of the compiled code
-    max_frames: int = field(metadata={"static": True})
+    world: World = jax.tree.static()  # *static*: a constant of the compiled code
+    max_frames: int = jax.tree.static()
 
 
 class PipeState(NamedTuple):
@@ -530,17 +517,17 @@ class EnvState(NamedTuple):
     pipes: PipeState
 
 
-def make_levels(course: Course | str, seeds: Sequence[int], max_frames: int) -> Level:
-    """Generate one level per seed, with every pipe that is observable within `max_frames`."""
+def make_levels(course: Course | str, seeds: int | Sequence[int], max_frames: int) -> Level:
+    """Generate one level for an integer `seeds`, or a batch of levels for a sequence. Each has
+    every pipe that is observable within `max_frames`."""
     course = find_course(course)
     max_frames = parse_number(max_frames, int, "max_frames", 0, 2**31 - 1)
     pipe_count = count_observable_pipes(course.world, max_frames)
-    tops = np.zeros((len(seeds), pipe_count), np.int32)
-    gaps = np.zeros_like(tops)
-    for level_index, seed in enumerate(seeds):
-        pipes = list(itertools.islice(course.generate_level(seed), pipe_count))  # a finite prefix
-        tops[level_index] = [top for top, gap in pipes]
-        gaps[level_index] = [gap for top, gap in pipes]
+    seed_array = np.array(seeds, object)  # Python's ints, as a seed may not fit in 64 bits
+    tops, gaps = np.zeros((2, *seed_array.shape, pipe_count), np.int32)
+    for level_index, seed in np.ndenumerate(seed_array):
+        pipes = itertools.islice(course.generate_level(seed), pipe_count)  # a finite prefix
+        tops[level_index], gaps[level_index] = zip(*pipes, strict=True)
     return Level(tops, gaps, course.world, max_frames)
 
 
@@ -552,37 +539,43 @@ def reset(level: Level) -> tuple[Observation, EnvState]:
 
 def make_initial_state(level: Level) -> EnvState:
     """Return the initial state of one level, or of each of many levels."""
-    shape = level.top.shape[:-1]  # () or [levels]
+    fill = partial(np.full, level.top.shape[:-1])  # that shape is () or [levels]
     pipes = PipeState(
-        index=np.zeros(shape, np.int32),
-        left=np.full(shape, level.world.first_pipe, np.int32),
+        index=fill(0, np.int32),
+        left=fill(level.world.first_pipe, np.int32),
         top=level.top[..., 0],
         gap=level.gap[..., 0],
         next_top=level.top[..., 1],
         next_gap=level.gap[..., 1],
     )
     return EnvState(
-        y=np.full(shape, level.world.start_y * TENTHS, np.int32),
-        t=np.zeros(shape, np.int32),
-        flapped=np.full(shape, False),
-        score=np.zeros(shape, np.int32),
-        frame=np.zeros(shape, np.int32),
-        alive=np.full(shape, True),
-        done=np.full(shape, level.max_frames == 0),
-        episode_return=np.zeros(shape, np.float32),
+        y=fill(level.world.start_y * TENTHS, np.int32),
+        t=fill(0, np.int32),
+        flapped=fill(False),
+        score=fill(0, np.int32),
+        frame=fill(0, np.int32),
+        alive=fill(True),
+        done=fill(level.max_frames == 0),
+        episode_return=fill(0, np.float32),
         pipes=pipes,
     )
 
 
 def step(level: Level, state: EnvState, action: Any) -> tuple[Observation, EnvState, Array, Array]:
-    """Run one frame, in which the bird flaps if `action` is true. Return the next observation, the
-    next state, the reward and `done`. After `done`, the reward is 0 and `done` stays True."""
+    """Run one frame, in which the bird flaps if `action` is True or above 0. Return the next
+    observation, the next state, the reward and `done`. After `done`, the reward is 0."""
     world = level.world
+    batch_shapes = (level.top.shape[:-1], jnp.shape(state.y), jnp.shape(action))
+    if any(batch_shapes):  # broadcasting would give a wrong result, without an error
+        raise ValueError(
+            f"level, state and action have the batch shapes {batch_shapes}; expected one level, "
+            "one state and a scalar action. For many, call jax.vmap(step)"
+        )
 
     # Move, and then act. So `action` first changes y on the next frame.
     t = state.t + 1
     y = state.y + world.displacement(t, state.flapped)
-    flap = jnp.asarray(action, bool)
+    flap = action > 0
 
     # Collide and score, where the current pipe will be once it has moved.
     left = state.pipes.left - PIPE_SPEED
@@ -754,7 +747,7 @@ def map_population[T](function: Callable[..., T], population: Any, *shared: Any)
     >>> map_population(jnp.add, np.array([1, 2, 3]), 10).tolist()
     [11, 12, 13]
 
-    The trainers call this through `PopulationFunction(function)`, which compiles it (section 7).
+    The trainers call this through `compile_for_population(function)` (section 7).
     """
     return jax.vmap(lambda params: function(params, *shared))(population)
 
@@ -795,8 +788,7 @@ def evaluate(
 ) -> list[EpisodeResult]:
     """Run one episode of at most `frames` frames per seed; by default, on the test set. `course`
     defaults to the one on which the policy was trained, or else to "article"."""
-    if course is None:
-        course = get_training_course(params, policy) or "article"
+    course = course or get_training_course(params, policy) or "article"
     run_policy = compile_function(partial(run_episodes, policy))  # `jax.jit`; see section 7
     results = []
     for seed_batch in itertools.batched(seeds, LEVELS_PER_BATCH):
@@ -820,16 +812,14 @@ def get_training_course(*objects: Any) -> Course | str | None:
 
 def summarise(results: list[EpisodeResult]) -> dict[str, float]:
     scores = [result.pipes_cleared for result in results]
-    survivors = [result for result in results if result.death_frame is None]
-    percentiles = np.percentile(scores, [10, 50, 90])
-    p10, median, p90 = percentiles.round(6).tolist()
+    p10, median, p90 = np.percentile(scores, [10, 50, 90]).round(6).tolist()
     return {
-        "mean": sum(scores) / len(scores),
+        "mean": fmean(scores),
         "median": median,
         "p10": p10,
         "p90": p90,
         "minimum": min(scores),
-        "survival": len(survivors) / len(results),
+        "survival": fmean(result.death_frame is None for result in results),
     }
 
 
@@ -845,41 +835,22 @@ def summarise(results: list[EpisodeResult]) -> dict[str, float]:
 # More threads than cores, so that no core idles while a slow chunk finishes.
 THREAD_COUNT = min(32, (os.cpu_count() or 1) + 4)
 
-XLA_BACKEND_OPTIONS = [
-    "xla_cpu_small_while_loop_byte_threshold=1000000000",  # compile each loop to one CPU routine
+# XLA, JAX's compiler, reads these variables on its first use.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_cpu_prefer_vector_width=512 "  # use the CPU's widest vector instructions
+    "--xla_backend_extra_options="
+    "xla_cpu_small_while_loop_byte_threshold=1000000000,"  # compile each loop to one CPU routine
     "xla_cpu_disable_loop_unrolling=true",  # reduces that routine's compilation time
-]
-XLA_FLAGS = [
-    "--xla_backend_extra_options=" + ",".join(XLA_BACKEND_OPTIONS),
-    "--xla_cpu_prefer_vector_width=512",  # use the CPU's widest vector instructions
-]
-
-
-def configure_xla() -> None:
-    """Set the environment variables that XLA, JAX's compiler, reads on its first use."""
-    # With one core, its thread pool would have one thread, which can round differently.
-    os.environ.setdefault("PJRT_NPROC", str(THREAD_COUNT))
-    # By default, the first process takes 75% of a GPU's memory, and a second one fails.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    user_flags = os.environ.get("XLA_FLAGS", "").strip()
-    if user_flags and not user_flags.startswith("-"):  # XLA then reads its flags from that file
-        if not os.path.isfile(user_flags):
-            return  # XLA reports this
-        user_flags = Path(user_flags).read_text()
-    os.environ["XLA_FLAGS"] = " ".join([*XLA_FLAGS, user_flags])  # later flags take precedence
-
-
-configure_xla()
+)
+# With one core, its thread pool would have one thread, which can round differently.
+os.environ.setdefault("PJRT_NPROC", str(THREAD_COUNT))
+# By default, the first process takes 75% of a GPU's memory, and a second one fails.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def is_gpu_backend() -> bool:
     return jax.default_backend() != "cpu"
-
-
-def get_device_memory() -> int | None:
-    """Return the bytes that JAX may allocate on a GPU, or None on a CPU."""
-    statistics = jax.devices()[0].memory_stats() or {}
-    return statistics.get("bytes_limit")
 
 
 def compile_function[T](function: Callable[..., T]) -> Callable[..., T]:
@@ -900,174 +871,46 @@ def compile_function[T](function: Callable[..., T]) -> Callable[..., T]:
     return call_compiled
 
 
-def map_chunk[T](function: Callable[..., T], chunk: Any, *shared: Any) -> T:
-    if count_members(chunk) > 1:
-        return map_population(function, chunk, *shared)
-    # For one member, a loop is equivalent to `vmap`, and compiles faster.
-    return lax.map(lambda params: function(params, *shared), chunk)
-
-
-def count_members(population: Any) -> int:
-    return len(jax.tree.leaves(population)[0])
-
-
-class PopulationFunction[T]:
-    """A compiled `map_population(function, ...)`, for populations of up to `max_size`.
+def compile_for_population[T](
+    function: Callable[..., T], max_parallel: int, cpu_chunk_size: int
+) -> Callable[..., T]:
+    """Return a compiled `map_population(function, ...)`, which runs about `max_parallel` members
+    at a time, at most.
 
     Every chunk has the same size, because each new array shape triggers a compilation. On a CPU it
     is `cpu_chunk_size` for any core count, because chunks of other sizes may round differently.
 
-    >>> add_to_population = PopulationFunction(jnp.add, max_size=3, cpu_chunk_size=2)
+    >>> add_to_population = compile_for_population(jnp.add, max_parallel=3, cpu_chunk_size=2)
     >>> add_to_population(np.array([1, 2, 3]), 10).tolist()
     [11, 12, 13]
     """
-
-    def __init__(self, function: Callable[..., T], max_size: int, cpu_chunk_size: int) -> None:
-        self.max_size = max_size
-        self.chunk_size = max_size if is_gpu_backend() else cpu_chunk_size
-        self.map_chunk = partial(map_chunk, function)
-        self.run_chunk = compile_function(self.map_chunk)
-
-    def __call__(self, population: Any, *shared: Any) -> T:
-        size = count_members(population)
-        chunk_count = math.ceil(size / self.chunk_size)
-        indices = np.arange(chunk_count * self.chunk_size).clip(max=size - 1)  # padded by repeats
-        with jax.enable_x64(False):
-            shared = jax.device_put(shared)  # once for all chunks
-
-        def run_chunk(chunk_indices: Array) -> T:
-            return jax.device_get(self.run_chunk(index_tree(population, chunk_indices), *shared))
-
-        with ThreadPoolExecutor(THREAD_COUNT) as pool:  # compiled code runs in parallel threads
-            results = pool.map(run_chunk, indices.reshape(chunk_count, self.chunk_size))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:size], *results)
-
-    def measure_memory(self, member: Any, *shared: Any) -> int:
-        """Compile for a population of trees like `member`, and return the bytes that a call needs,
-        by XLA's own analysis. Only the arguments' shapes and types matter."""
-        chunk = broadcast_tree(member, self.chunk_size)
-        with jax.enable_x64(False):
-            program = jax.jit(self.map_chunk).lower(chunk, *shared).compile()
-        analysis: Any = program.memory_analysis()
-        chunk_count = math.ceil(self.max_size / self.chunk_size)
-        working_bytes = analysis.temp_size_in_bytes * min(chunk_count, THREAD_COUNT)
-        input_bytes = count_bytes(chunk) * chunk_count + count_bytes(shared)
-        output_bytes = analysis.output_size_in_bytes * chunk_count
-        return working_bytes + 2 * (input_bytes + output_bytes)  # in NumPy, and on the device
-
-
-def broadcast_tree[T](tree: T, *counts: int) -> T:
-    """Repeat each array in `tree` along new leading axes of sizes `counts`, without copying."""
-
-    def broadcast_array(array: Array) -> Array:
-        return np.broadcast_to(array, counts + np.shape(array))
-
-    return jax.tree.map(broadcast_array, tree)
-
-
-def count_bytes(tree: Any) -> int:
-    return sum(array.nbytes for array in jax.tree.leaves(tree))
-
-
-# ── 8. Consistency checks ─────────────────────────────────────────────────────────────────────────
-#
-# Readers are expected to edit this file. An inconsistent edit rarely raises an exception: episodes
-# still run, but their scores are wrong. These checks detect the common inconsistencies.
-
-COMPARISON_SEEDS = range(4)  # the levels on which the two engines are compared
-# Logit offsets, one for each way to end: at the floor, in a lower pipe, at a narrow gap or the
-# frame limit, in an upper pipe, and at the ceiling.
-COMPARISON_OFFSETS = (-10_000, -40, 0, 100, 10_000)
-
-
-def check_world(world: World) -> None:
-    """Raise UserError, naming the field to change, if the fields of `world` are inconsistent."""
-
-    def check_range(name: str, low: int, high: int, reason: str) -> None:
-        value = getattr(world, name)
-        message = f"in world {world.name}, {name} must be from {low} to {high}, not {value}"
-        require_condition(low <= value <= high, f"{message}, so that {reason}")
-
-    is_valid_speed = isinstance(PIPE_SPEED, int) and PIPE_SPEED > 0
-    require_condition(is_valid_speed, f"PIPE_SPEED must be an int above 0, not {PIPE_SPEED!r}")
-    world.compute_displacements(flapped=True)  # called only to check that they are integers
-
-    bird_left = world.bird_x
-    bird_right = world.bird_x + world.bird_width
-    max_x = 100_000
-    min_score_line = bird_left - world.pipe_width
-    check_range("score_line", min_score_line, bird_right, "a pipe scores while beside the bird")
-    check_range("first_pipe", bird_right, max_x, "the first pipe starts ahead of the bird")
-    min_spacing = world.pipe_width + world.bird_width + PIPE_SPEED
-    check_range("pipe_spacing", min_spacing, max_x, "the bird overlaps at most one pipe")
-
-    check_range("ground", 0, world.height, "the ground is on the screen")
-    min_floor = world.ground - 2 * world.bird_height
-    max_floor = world.ground - world.bird_height // 2
-    check_range("floor", min_floor, max_floor, "the bird dies where the ground is drawn")
-    check_range("start_y", world.ceiling, world.floor - 1, "the bird starts in bounds")
-
-
-def check_course(course: Course) -> None:
-    pipe_count = count_observable_pipes(course.world, TEST_FRAMES)
-    first_level = list(itertools.islice(course.generate_level(0), pipe_count))
-    second_level = list(itertools.islice(course.generate_level(0), pipe_count))
-    require_condition(
-        first_level == second_level,
-        f"course {course.name} generates two different levels from seed 0; "
-        "expected its generator to draw random numbers only from `rng`",
-    )
-
-
-def find_engine_mismatch(
-    course: Course, seed: int, final_state: EnvState, trajectory: Transition
-) -> str | None:
-    """Play back one JAX episode in the reference engine, and describe the first mismatch."""
-    game = Game(course, seed, [make_playback_controller(trajectory.action)])
-    (bird,) = game.birds
-    jax_observations = np.column_stack(trajectory.observation).tolist()  # [frames, fields]
-    while game.is_running(max_frames=final_state.frame.item()):
-        game.step()
-        jax_observation = jax_observations[game.frame - 1]
-        fields = zip(Observation._fields, bird.observation, jax_observation, strict=True)
-        for name, reference_value, jax_value in fields:
-            if abs(reference_value - jax_value) > 0.01:
-                values = f"{reference_value:g} in `Game.step` and {jax_value:g} in `step`"
-                return f"on frame {game.frame}, {name} is {values}"
-    is_alive = bird.death_frame is None
-    if game.frame != final_state.frame or is_alive != final_state.alive:
-        return f"on frame {game.frame}, the bird dies in only one engine"
-    if bird.score != final_state.score:
-        return f"score is {bird.score} in `Game.step` and {final_state.score} in `step`"
-    return None
-
-
-def compare_engines(course: Course) -> None:
-    """Warn if a rule was changed in only one engine. Each trainer calls this once."""
-
-    def compute_threshold_logit(_: None, observation: Observation) -> Numeric:
-        bird_bottom = observation.y + course.world.bird_height
-        clearance_below = observation.top + observation.gap - bird_bottom
-        return 16 - clearance_below
+    chunk_size = max_parallel if is_gpu_backend() else cpu_chunk_size
+    thread_count = min(THREAD_COUNT, math.ceil(max_parallel / chunk_size))
 
     @compile_function
-    def run_policy(levels: Level, noise: Array) -> tuple[EnvState, Transition]:
-        states = make_initial_state(levels)
-        return collect_trajectory(compute_threshold_logit, None, levels, states, noise)
+    def map_chunk(chunk: Any, *shared: Any) -> T:
+        if chunk_size > 1:
+            return map_population(function, chunk, *shared)
+        # For one member, a loop is equivalent to `vmap`, and compiles faster.
+        return lax.map(lambda params: function(params, *shared), chunk)
 
-    seeds = np.repeat(COMPARISON_SEEDS, len(COMPARISON_OFFSETS)).tolist()
-    noise = np.tile(COMPARISON_OFFSETS, (TEST_FRAMES, len(COMPARISON_SEEDS)))  # [frames, envs]
-    episodes = run_policy(make_levels(course, seeds, TEST_FRAMES), noise)
-    for env_index, seed in enumerate(seeds):
-        final_state, trajectory = index_tree(episodes, np.s_[..., env_index])  # on the last axis
-        mismatch = find_engine_mismatch(course, seed, final_state, trajectory)
-        if mismatch:
-            message = "`Game.step` and `step` disagree, so replays will not match the scores"
-            print_warning(f"{message}. On level {seed}, {mismatch}.")
-            return
+    @jax.enable_x64(False)
+    def run_population(population: Any, *shared: Any) -> T:
+        shared = jax.device_put(shared)  # once for all chunks
+        size = len(jax.tree.leaves(population)[0])
+
+        def run_chunk(start: int) -> T:
+            indices = np.arange(start, start + chunk_size).clip(max=size - 1)  # padded by repeats
+            return jax.device_get(map_chunk(index_tree(population, indices), *shared))
+
+        with ThreadPoolExecutor(thread_count) as pool:  # compiled code runs in parallel threads
+            results = list(pool.map(run_chunk, range(0, size, chunk_size)))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:size], *results)
+
+    return run_population
 
 
-# ── 9. Perfect play ───────────────────────────────────────────────────────────────────────────────
+# ── 8. Perfect play ───────────────────────────────────────────────────────────────────────────────
 #
 # Some levels cannot be completed, so a score must be compared with the best possible one. There are
 # 2^5000 action sequences of 5,000 frames, but few states: a bird's state is only its y and its jump
@@ -1084,7 +927,6 @@ class JumpState(NamedTuple):
     flapped: bool
 
 
-INITIAL_JUMP_STATE = JumpState(0, flapped=False)
 JUST_FLAPPED = JumpState(0, flapped=True)
 type ReachableStates = dict[JumpState, Array]  # each value is a bitset, [y values, envs / 8]
 
@@ -1101,11 +943,11 @@ def shift_rows(table: Array, offset: int) -> Array:
 
 def get_next_jump_state(world: World, jump_state: JumpState) -> JumpState:
     """Advance `jump_state` without a flap. At terminal speed, t has no effect and is held fixed."""
-    displacement = world.displacement(jump_state.t + 1, jump_state.flapped)
-    next_displacement = world.displacement(jump_state.t + 2, jump_state.flapped)
-    if displacement > 0 and next_displacement == displacement:
+    t, flapped = jump_state
+    displacement = world.displacement(t + 1, flapped)
+    if displacement > 0 and displacement == world.displacement(t + 2, flapped):
         return jump_state
-    return JumpState(jump_state.t + 1, jump_state.flapped)
+    return JumpState(t + 1, flapped)
 
 
 def advance_reachable_states(
@@ -1114,7 +956,7 @@ def advance_reachable_states(
     """Move every state in `reachable`, keep those in `safe_mask`, and apply both actions."""
     next_reachable: ReachableStates = {JUST_FLAPPED: np.zeros_like(safe_mask)}
     for jump_state, bitset in reachable.items():
-        displacement = int(world.displacement(jump_state.t + 1, jump_state.flapped))
+        displacement = world.displacement(jump_state.t + 1, jump_state.flapped)
         shifted = shift_rows(bitset, displacement // resolution)
         shifted &= safe_mask
         if shifted.max() == 0:  # the set is empty
@@ -1122,9 +964,8 @@ def advance_reachable_states(
         next_reachable[JUST_FLAPPED] |= shifted
         state_without_flap = get_next_jump_state(world, jump_state)
         if state_without_flap in next_reachable:
-            next_reachable[state_without_flap] |= shifted
-        else:
-            next_reachable[state_without_flap] = shifted
+            shifted |= next_reachable[state_without_flap]
+        next_reachable[state_without_flap] = shifted
     return next_reachable
 
 
@@ -1132,23 +973,20 @@ def search_perfect_play(levels: Level) -> Array:
     """Return the latest possible death frame, [envs], or `max_frames + 1` if a bird can survive."""
     world = levels.world
     env_count = len(levels.top)
-    resolution = math.gcd(
-        world.compute_y_resolution(flapped=False), world.compute_y_resolution(flapped=True)
-    )
-    y_values = np.arange(world.ceiling * TENTHS, world.floor * TENTHS, resolution)
-    y = y_values[:, None]  # [y values, 1], to broadcast across environments
+    resolution = math.gcd(world.compute_y_resolution(False), world.compute_y_resolution(True))
+    # Only heights in bounds have a row. The shape [y values, 1] broadcasts across environments.
+    y = np.arange(world.ceiling * TENTHS, world.floor * TENTHS, resolution)[:, None]
 
     def pack_bitset(mask: Array) -> Array:
-        return np.packbits(np.broadcast_to(mask, (len(y_values), env_count)), axis=1)
+        return np.packbits(np.broadcast_to(mask, (len(y), env_count)), axis=1)
 
     @lru_cache(maxsize=1)  # a bird is beside the same pipe for many frames
     def compute_gap_mask(pipe_index: int) -> Array:
-        tops = levels.top[:, pipe_index]
-        gaps = levels.gap[:, pipe_index]
-        return pack_bitset(world.is_inside_gap(y, tops, gaps))
+        is_inside = world.is_inside_gap(y, levels.top[:, pipe_index], levels.gap[:, pipe_index])
+        return pack_bitset(is_inside)
 
     bounds_mask = pack_bitset(world.is_in_bounds(y))
-    reachable = {INITIAL_JUMP_STATE: pack_bitset(y == world.start_y * TENTHS)}
+    reachable = {JumpState(0, flapped=False): pack_bitset(y == world.start_y * TENTHS)}
     death_frame = np.ones(env_count, int)
     for frame in range(1, levels.max_frames + 1):
         pipe = get_current_pipe(world, frame)
@@ -1157,17 +995,16 @@ def search_perfect_play(levels: Level) -> Array:
         reachable = advance_reachable_states(world, reachable, safe_mask, resolution)
         # Every surviving bird can flap, so the set for JUST_FLAPPED contains every reachable y.
         packed_alive = np.bitwise_or.reduce(reachable[JUST_FLAPPED])  # [envs / 8]
-        alive = np.unpackbits(packed_alive, count=env_count).astype(bool)
+        alive = np.unpackbits(packed_alive, count=env_count)  # 0 or 1
         if not alive.any():
             break
-        death_frame[alive] = frame + 1  # a lower bound
+        death_frame += alive
     return death_frame
 
 
 def compute_score_at_frame(world: World, frame: int) -> int:
     """Return the score of a bird that is alive at the end of `frame`."""
-    first_left = world.first_pipe - PIPE_SPEED * frame
-    distance_past_line = world.score_line - first_left
+    distance_past_line = world.score_line - world.first_pipe + PIPE_SPEED * frame  # of pipe 0
     return max(0, math.ceil(distance_past_line / world.pipe_spacing))
 
 
@@ -1186,140 +1023,117 @@ def analyze_deaths(
     search_frames = max_frames + world.count_frames_to_pass()  # `max_frames` may end within a pipe
     for seed_batch in itertools.batched(death_frames, LEVELS_PER_BATCH):
         levels = make_levels(course, seed_batch, search_frames)
-        perfect_death_frames = search_perfect_play(levels).tolist()
-        for env_index, seed in enumerate(seed_batch):
-            perfect_death_frame = perfect_death_frames[env_index]
-            if perfect_death_frame > max_frames:
-                perfect = EpisodeResult(seed, compute_score_at_frame(world, max_frames), None)
-            else:
-                score = compute_score_at_frame(world, perfect_death_frame - 1)
-                perfect = EpisodeResult(seed, score, perfect_death_frame)
+        for env_index, last_frame in enumerate(search_perfect_play(levels).tolist()):
+            seed = seed_batch[env_index]
+            score = compute_score_at_frame(world, min(last_frame - 1, max_frames))
+            perfect = EpisodeResult(seed, score, last_frame if last_frame <= max_frames else None)
             death_pipe_index = get_current_pipe(world, death_frames[seed]).index
-            avoidable = get_current_pipe(world, perfect_death_frame).index > death_pipe_index
+            avoidable = get_current_pipe(world, last_frame).index > death_pipe_index
             yield DeathAnalysis(perfect, avoidable, int(levels.gap[env_index, death_pipe_index]))
 
 
-class EvaluationReport(NamedTuple):
-    data: dict[str, Any]  # for JSON output
-    table: str  # for text output
-
-
-def build_report(results: list[EpisodeResult], course: Course, max_frames: int) -> EvaluationReport:
-    """Compare `results` with perfect play on the same levels."""
+def build_report(results: list[EpisodeResult], course: Course, max_frames: int) -> dict[str, Any]:
+    """Compare `results` with perfect play on the same levels. Return the data of exam.json."""
     deaths = list(analyze_deaths(results, course, max_frames))
-    survivors = [result for result in results if result.death_frame is None]
-    policy_summary = summarise(results)
-    perfect_summary = summarise(survivors + [death.perfect for death in deaths])
-    avoidable_gaps = sorted(death.gap for death in deaths if death.avoidable)
-
-    summary = dict(policy_summary)
-    for name, value in perfect_summary.items():
+    perfect_results = [result for result in results if result.death_frame is None]
+    perfect_results += [death.perfect for death in deaths]
+    summary = summarise(results)
+    for name, value in summarise(perfect_results).items():
         summary[f"perfect_{name}"] = value
-    data = {
+    return {
         "course": course.name,
         "results": [result._asdict() for result in results],
         "summary": summary,
-        "avoidable_gaps": avoidable_gaps,
+        "avoidable_gaps": sorted(death.gap for death in deaths if death.avoidable),
     }
-    seed_range = f"{results[0].seed:,} to {results[-1].seed:,}"
-    lines = [
-        f"Pipes on {course.name} levels {seed_range}, {max_frames:,} frames each",
-        format_table_row("", policy_summary.keys()),
-        format_table_row("this policy", format_summary_cells(policy_summary)),
-        format_table_row("perfect play", format_summary_cells(perfect_summary)),
-        format_death_counts(len(deaths), avoidable_gaps),
-    ]
-    return EvaluationReport(data, "\n".join(lines))
 
 
-def format_table_row(label: str, cells: Iterable[str]) -> str:
-    return label.ljust(14) + "".join(cell.rjust(10) for cell in cells)
+# The fields are the keys of a report, of its summary, and of its first and last results.
+REPORT_TEMPLATE = """\
+Pipes on {course} levels {first[seed]:,} to {last[seed]:,}, {max_frames:,} frames each
+                    mean    median       p10       p90   minimum  survival
+this policy   {mean:10.1f}{median:10.1f}{p10:10.1f}{p90:10.1f}{minimum:10.1f}{survival:10.0%}
+perfect play  {perfect_mean:10.1f}{perfect_median:10.1f}{perfect_p10:10.1f}{perfect_p90:10.1f}\
+{perfect_minimum:10.1f}{perfect_survival:10.0%}
+Deaths: {unavoidable_count:,} unavoidable and {avoidable_count:,} avoidable"""
 
 
-def format_summary_cells(summary: dict[str, float]) -> list[str]:
-    score_cells = [f"{value:.1f}" for name, value in summary.items() if name != "survival"]
-    return [*score_cells, f"{summary['survival']:.0%}"]
-
-
-def format_death_counts(death_count: int, avoidable_gaps: list[int]) -> str:
-    avoidable_count = len(avoidable_gaps)
-    unavoidable_count = death_count - avoidable_count
-    line = f"Deaths: {unavoidable_count:,} unavoidable and {avoidable_count:,} avoidable"
-    if avoidable_gaps:
-        line += f", at gaps of {min(avoidable_gaps)} to {max(avoidable_gaps)} px"
-        line += f" (median {np.median(avoidable_gaps):g})"
-    return line
+def format_report(report: dict[str, Any], max_frames: int) -> str:
+    results = report["results"]
+    gaps = report["avoidable_gaps"]
+    death_count = sum(result["death_frame"] is not None for result in results)
+    text = REPORT_TEMPLATE.format(
+        course=report["course"],
+        first=results[0],
+        last=results[-1],
+        max_frames=max_frames,
+        unavoidable_count=death_count - len(gaps),
+        avoidable_count=len(gaps),
+        **report["summary"],
+    )
+    if gaps:
+        text += f", at gaps of {min(gaps)} to {max(gaps)} px (median {np.median(gaps):g})"
+    return text
 
 
 def describe_episode_end(bird: Bird, game: Game) -> str:
     frame = bird.death_frame
     if frame is None:
         return f"{bird.score} pipes, alive at frame {game.frame}"
-    result = EpisodeResult(game.seed, bird.score, frame)
-    death = next(analyze_deaths([result], game.course, frame))
-    pipe_number = get_current_pipe(game.world, frame).index + 1  # 1-based, for display
-    location = f"pipe {pipe_number}, a gap of {death.gap} px"
-    is_in_bounds = game.world.is_in_bounds(bird.y)
-    cause = f"hit {location}" if is_in_bounds else f"out of bounds before {location}"
+    (death,) = analyze_deaths([EpisodeResult(game.seed, bird.score, frame)], game.course, frame)
+    cause = "hit" if game.world.is_in_bounds(bird.y) else "out of bounds before"
+    cause += f" pipe {get_current_pipe(game.world, frame).index + 1}, a gap of {death.gap} px"
     comparison = "perfect play passes it" if death.avoidable else "perfect play gets no further"
     return f"{bird.score} pipes, died on frame {frame}: {cause}; {comparison}"
 
 
-# ── 10. Rendering ─────────────────────────────────────────────────────────────────────────────────
+# ── 9. Rendering ──────────────────────────────────────────────────────────────────────────────────
 #
 # Rendering reads a Game and never modifies it. Pygame can draw on a Surface, an in-memory image,
 # without a display, so windows and GIFs show identical images.
 
-SOURCE_DIRECTORY = Path(__file__).resolve().parent
-ASSETS = SOURCE_DIRECTORY / "neatbird_assets"  # the directory in a pip installation
+ASSETS = Path(__file__).resolve().with_name("neatbird_assets")  # in a pip installation
 if not ASSETS.is_dir():
-    ASSETS = SOURCE_DIRECTORY / "assets"
+    ASSETS = ASSETS.with_name("assets")
 DARK_COLOR = "#1d2b3a"
 WING_SPRITE_CYCLE = (1, 0, 1, 2)  # sprite indices: wing level, up, level, down
-
-type Point = tuple[float, float]
 
 
 def get_bird_color(color_index: int) -> str:
     """Consecutive hues differ by the golden angle, so they never repeat. Index 0 is yellow."""
-    hue = 0.13 + 0.382 * color_index
-    saturations = (0.75, 0.55, 0.35)
-    red, green, blue = colorsys.hsv_to_rgb(hue, saturations[color_index % 3], 255)
-    return f"#{round(red):02x}{round(green):02x}{round(blue):02x}"
+    hue = (47 + 137.5 * color_index) % 360
+    saturation = 75 - 20 * (color_index % 3)
+    return pygame.Color.from_hsva(hue, saturation, 100, 100).hex
 
 
 @cache
-def load_sprite(name: str, width: int, height: int, opaque: bool = False) -> pygame.Surface:
-    """Load and scale the image `name` from ASSETS. An `opaque` sprite draws many times faster."""
+def load_sprite(name: str, width: int, height: int, flags: int = pygame.SRCALPHA) -> pygame.Surface:
+    """Load and scale the image `name`. With `flags=0` it is opaque, and draws many times faster."""
     source = pygame.image.load(ASSETS / f"{name}.png")
-    flags = 0 if opaque else pygame.SRCALPHA
-    image = pygame.Surface(source.get_size(), flags, 32)  # scaling needs 32 bits; a PNG may have 8
-    image.blit(source, (0, 0))
+    image = pygame.Surface(source.size, flags, 32)  # scaling needs 32 bits; a PNG may have 8
+    image.blit(source)
     return pygame.transform.smoothscale(image, (width, height))
 
 
 @cache
 def render_bird_sprite(world: World, wing_index: int, angle: int, color: str) -> pygame.Surface:
     """Tint the pure gray pixels (the feathers) with `color`, and rotate by `angle` degrees."""
-    scale = 4  # rotating at a larger scale antialiases the edges
-    width = scale * world.bird_width
-    height = scale * world.bird_height
-    image = load_sprite(f"bird_{wing_index}", width, height).copy()
-    rgb = pygame.surfarray.array3d(image)  # [width, height, 3]
-    is_gray = rgb.min(axis=2) == rgb.max(axis=2)
-    tint = pygame.Color(color)[:3]
-    rgb[is_gray] = rgb[is_gray] / 255 * tint
-    pygame.surfarray.pixels3d(image)[:] = rgb
-    return pygame.transform.rotozoom(image, angle, 1 / scale)
+    # Rotating at twice the size antialiases the edges.
+    image = load_sprite(f"bird_{wing_index}", 2 * world.bird_width, 2 * world.bird_height).copy()
+    rgb = pygame.surfarray.pixels3d(image)  # [width, height, 3], a view of the image's pixels
+    is_gray = np.ptp(rgb, axis=2) == 0
+    rgb[is_gray] = rgb[is_gray] / 255 * pygame.Color(color)[:3]
+    return pygame.transform.rotozoom(image, angle, scale=0.5)
 
 
 def get_pipe_sprites(world: World, pipe: Pipe) -> list[tuple[pygame.Surface, tuple[int, int]]]:
     """Return the sprites above and below the gap of `pipe`, each with its top-left corner."""
     lower_sprite = load_sprite("pipe", world.pipe_width, world.height)
     upper_sprite = pygame.transform.flip(lower_sprite, flip_x=False, flip_y=True)
-    upper_corner = (pipe.left, pipe.top - world.height)
-    lower_corner = (pipe.left, pipe.top + pipe.gap)
-    return [(upper_sprite, upper_corner), (lower_sprite, lower_corner)]
+    return [
+        (upper_sprite, (pipe.left, pipe.top - world.height)),
+        (lower_sprite, (pipe.left, pipe.top + pipe.gap)),
+    ]
 
 
 def has_mask_collision(world: World, bird: Bird, pipe: Pipe) -> bool:
@@ -1336,42 +1150,33 @@ def has_mask_collision(world: World, bird: Bird, pipe: Pipe) -> bool:
 
 
 @lru_cache(maxsize=4096)  # more than the labels of the largest network
-def render_text(text: str, size: int, color: str, background: str | None = None) -> pygame.Surface:
+def render_text(text: str, size: int, color: str, background: str | None) -> pygame.Surface:
     """Text takes most of a frame's rendering time unless it is cached. The cache holds images
     instead of fonts, because `pygame.quit` invalidates every font."""
     pygame.font.init()
-    font = pygame.font.Font(None, size)
-    return font.render(text, antialias=True, color=color, bgcolor=background)
+    encoded_text = f" {text} ".encode(errors="replace")  # a file name may not be valid Unicode
+    return pygame.font.Font(None, size).render(encoded_text, True, color, background)
 
 
 def draw_text(
-    canvas: pygame.Surface, text: str, size: int, color: str = "white", **position: Any
+    canvas: pygame.Surface,
+    text: str,
+    size: int,
+    color: str = "white",
+    background: str | None = DARK_COLOR,
+    **position: Any,
 ) -> None:
-    """Draw `text` on a dark background. `position` is a Rect attribute, such as `topleft=`."""
-    label = render_text(f" {escape_text(text)} ", size, color, DARK_COLOR)
+    """`position` is a Rect attribute, such as `right=`."""
+    label = render_text(text, size, color, background)
     canvas.blit(label, label.get_rect(**position))
-
-
-def draw_scenery(canvas: pygame.Surface, game: Game) -> None:
-    world = game.world
-    sky = load_sprite("sky", max(1200, world.width), world.ground, opaque=True)
-    canvas.blit(sky, (0, 0))
-    for pipe in game.pipes:
-        canvas.blits(get_pipe_sprites(world, pipe))
-    tile = load_sprite("ground", 300, 90, opaque=True)
-    scroll_offset = PIPE_SPEED * game.frame % tile.get_width()
-    for x in range(-scroll_offset, world.width, tile.get_width()):
-        canvas.blit(tile, (x, world.ground))
 
 
 def draw_bird(canvas: pygame.Surface, game: Game, bird: Bird, color: str) -> None:
     world = game.world
     last_frame = bird.death_frame or game.frame
     speed = world.displacement(bird.t, bird.flapped) / TENTHS
-    angle = np.clip(-2 * speed, -45, 25)  # in degrees; a rising bird points upward
-    angle = 5 * round(angle / 5)  # quantized, to limit the number of cached sprites
-    animation_step = last_frame * 12 // world.fps  # 12 sprites per second
-    wing_index = WING_SPRITE_CYCLE[animation_step % len(WING_SPRITE_CYCLE)]
+    angle = np.clip(round(-2 * speed), -45, 25)  # in degrees; a rising bird points upward
+    wing_index = WING_SPRITE_CYCLE[last_frame // 3 % 4]  # each for 3 frames
     image = render_bird_sprite(world, wing_index, angle, color)
     scroll_offset = PIPE_SPEED * (game.frame - last_frame)  # a dead bird scrolls with the pipes
     x = world.bird_x - scroll_offset + world.bird_width // 2
@@ -1379,128 +1184,58 @@ def draw_bird(canvas: pygame.Surface, game: Game, bird: Bird, color: str) -> Non
     canvas.blit(image, image.get_rect(center=(x, y)))
 
 
-def draw_legend(canvas: pygame.Surface, legend: Sequence[str]) -> None:
-    font_size = 32
-    if len(legend) >= 8:
-        font_size = max(12, 24 - len(legend) // 6)  # decreases with the line count
-    line_height = render_text(" ", font_size, DARK_COLOR).get_height()
-    for row, text in enumerate(legend):
-        draw_text(canvas, text, font_size, get_bird_color(row), topleft=(0, row * line_height))
-
-
-def render_game(
-    game: Game, legend: Sequence[str] = (), color_indices: Sequence[int] = ()
-) -> pygame.Surface:
-    """Bird i has color index `color_indices[i]`, by default i. `legend` has one line per color."""
+def render_game(game: Game, colors: Sequence[str]) -> pygame.Surface:
+    """`colors` has one entry per bird."""
     world = game.world
     canvas = pygame.Surface((world.width, world.height))
-    draw_scenery(canvas, game)
-    for bird_index in reversed(range(len(game.birds))):  # bird 0 is drawn on top
-        color_index = color_indices[bird_index] if color_indices else bird_index
-        draw_bird(canvas, game, game.birds[bird_index], get_bird_color(color_index))
-    draw_legend(canvas, legend)
+    canvas.blit(load_sprite("sky", 2 * world.width, world.ground, flags=0))
+    for pipe in game.pipes:
+        canvas.blits(get_pipe_sprites(world, pipe))
+    tile = load_sprite("ground", 300, 90, flags=0)
+    scroll_offset = PIPE_SPEED * game.frame % tile.width
+    for x in range(-scroll_offset, world.width, tile.width):
+        canvas.blit(tile, (x, world.ground))
+    for index in reversed(range(len(colors))):  # bird 0 is drawn on top
+        draw_bird(canvas, game, game.birds[index], colors[index])
     caption = f"{game.course.name} level {game.seed}, frame {game.frame}"
-    draw_text(canvas, caption, 26, bottomleft=(0, world.height - 24))
+    draw_text(canvas, caption, 26, bottom=world.height - 24)
     best_score = max(bird.score for bird in game.birds)
-    draw_text(canvas, str(best_score), 84, topright=(world.width, 0))
+    draw_text(canvas, f"pipes: {best_score}", 56, right=world.width)
     return canvas
 
 
-# Diagrams and charts are lists of shapes, which are rendered to SVG or to a Pygame surface.
+# ── 10. Charts and diagrams ───────────────────────────────────────────────────────────────────────
+#
+# An SVG image is text with one element per shape. A path's commands draw a line: M moves to a
+# point, H continues horizontally to an x, and C continues along a curve.
+
+CHART_COLORS = "#111111 #1f6fd0 #e8590c #2b9348 #c2189b #00a5b8 #8a5a2b #c9a400 #7048e8".split()
+
+SVG_TEMPLATE = """\
+<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"
+viewBox="0 0 {width} {height}" font-family="sans-serif" text-anchor="middle" stroke-linecap="round">
+<rect width="{width}" height="{height}" fill="white"/>
+{body}
+</svg>
+"""
+TEXT_TEMPLATE = '<text x="{:.1f}" y="{:.1f}" dy="0.35em" font-size="{}" fill="{}">{}</text>'
+PATH_TEMPLATE = """\
+<path d="{}" fill="none" stroke="{}" stroke-width="{:.1f}" stroke-dasharray="{}">\
+<title>{}</title></path>"""
 
 
-class Label(NamedTuple):
-    center: Point
-    text: str
-    color: Any = DARK_COLOR
-    size: float = 14
+def format_svg(width: int, height: int, elements: Iterable[str]) -> str:
+    return SVG_TEMPLATE.format(width=width, height=height, body="\n".join(elements))
 
 
-class Line(NamedTuple):
-    points: Sequence[Point]
-    color: Any
-    width: float
-    tooltip: str = ""  # SVG only
-    dashed: bool = False
-    filled: bool = False  # SVG only
+def format_svg_text(x: float, y: float, text: str, size: int = 14, color: str = DARK_COLOR) -> str:
+    return TEXT_TEMPLATE.format(x, y, size, color, html.escape(text))
 
 
-type Shape = Label | Line
-CHART_COLORS = [
-    "#111111",
-    "#1f6fd0",
-    "#e8590c",
-    "#2b9348",
-    "#c2189b",
-    "#00a5b8",
-    "#8a5a2b",
-    "#c9a400",
-    "#7048e8",
-]
-
-
-def format_svg_points(points: Iterable[Point]) -> str:
-    return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-
-
-def format_svg_label(label: Label) -> str:
-    position = f'transform="translate({format_svg_points([label.center])})" dy="0.35em"'
-    style = f'font-size="{label.size}" fill="{label.color}"'
-    return f"<text {position} {style}>{html.escape(label.text)}</text>"
-
-
-def format_svg_line(line: Line) -> str:
-    fill = line.color if line.filled else "none"
-    style = f'fill="{fill}" stroke="{line.color}" stroke-width="{line.width:.1f}"'
-    if line.dashed:
-        style += ' stroke-dasharray="4 7"'
-    tooltip = f"<title>{html.escape(line.tooltip)}</title>"
-    return f'<polyline points="{format_svg_points(line.points)}" {style}>{tooltip}</polyline>'
-
-
-def render_svg(width: int, height: int, shapes: Iterable[Shape]) -> str:
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"',
-        f'viewBox="0 0 {width} {height}" font-family="sans-serif" text-anchor="middle"',
-        'stroke-linecap="round"><rect width="100%" height="100%" fill="white"/>',
-    ]
-    for shape in shapes:
-        if isinstance(shape, Label):
-            lines.append(format_svg_label(shape))
-        else:
-            lines.append(format_svg_line(shape))
-    lines.append("</svg>\n")
-    return "\n".join(lines)
-
-
-def render_surface(width: int, height: int, shapes: Iterable[Shape]) -> pygame.Surface:
-    canvas = pygame.Surface((width, height))
-    canvas.fill("white")
-    for shape in shapes:
-        if isinstance(shape, Label):
-            font_size = round(1.4 * shape.size)  # Pygame's font renders below its nominal size
-            image = render_text(shape.text, font_size, shape.color)
-            canvas.blit(image, image.get_rect(center=shape.center))
-        elif shape.dashed:
-            for start, end in split_into_dashes(shape.points):
-                pygame.draw.line(canvas, shape.color, start, end, round(shape.width))
-        else:
-            pygame.draw.lines(canvas, shape.color, False, shape.points, round(shape.width))
-            for endpoint in (shape.points[0], shape.points[-1]):
-                pygame.draw.circle(canvas, shape.color, endpoint, shape.width / 2)
-    return canvas
-
-
-def split_into_dashes(points: Sequence[Point], length: float = 8) -> list[tuple[Point, Point]]:
-    """Return the ends of each dash along the path `points`. Dashes and spaces have `length`."""
-    x, y = np.transpose(points)
-    step_lengths = np.hypot(np.diff(x), np.diff(y))
-    distances = np.concatenate([[0], step_lengths.cumsum()])  # from the first point
-    marks = np.arange(0, distances[-1], length)
-    mark_x = np.interp(marks, distances, x)
-    mark_y = np.interp(marks, distances, y)
-    ends = list(zip(mark_x, mark_y, strict=True))
-    return list(zip(ends[0::2], ends[1::2], strict=False))
+def format_svg_path(
+    commands: str, color: str, width: float, tooltip: str = "", dashes: str = "none"
+) -> str:
+    return PATH_TEMPLATE.format(commands, color, width, dashes, html.escape(tooltip))
 
 
 def compute_axis_ticks(max_value: float) -> range:
@@ -1510,283 +1245,231 @@ def compute_axis_ticks(max_value: float) -> range:
     [0, 10, 20, 30, 40, 50]
     """
     upper_limit = max(1, math.ceil(max_value))
-    magnitude = 1
-    while True:
-        for spacing in (magnitude, 2 * magnitude, 5 * magnitude):
-            if upper_limit <= 8 * spacing:
-                return range(0, upper_limit + spacing, spacing)
-        magnitude *= 10
+    spacing = 1
+    factors = itertools.cycle([2, 2.5, 2])  # 1, 2, 5, 10, 20, 50, ...
+    while upper_limit > 8 * spacing:
+        spacing = round(spacing * next(factors))
+    return range(0, upper_limit + spacing, spacing)
 
 
-class Chart(NamedTuple):
-    y_label: str
-    lines: list[Line]  # in data coordinates. The legend lists those that have a tooltip.
-
-
-def make_curves(points_by_name: Mapping[str, Sequence[Point]]) -> list[Line]:
-    """Return a Line for each name, sorted by final value, descending, as a legend should be."""
-    names = sorted(points_by_name, key=lambda name: points_by_name[name][-1][1], reverse=True)
-    colors = itertools.cycle(CHART_COLORS)
-    return [Line(points_by_name[name], next(colors), width=2.5, tooltip=name) for name in names]
-
-
-def render_charts(charts: Sequence[Chart], x_label: str, chart_height: int = 260) -> str:
-    """Plot `charts` one above another, as SVG."""
-    shapes: list[Shape] = []
-    for index, chart in enumerate(charts):
-        shapes += build_chart(chart, top=index * chart_height + 40, height=chart_height - 75)
-    image_height = len(charts) * chart_height + 25
-    shapes.append(Label((310, image_height - 15), x_label))
-    return render_svg(800, image_height, shapes)
-
-
-def build_chart(chart: Chart, top: int, height: int) -> list[Shape]:
-    all_points = np.concatenate([line.points for line in chart.lines])  # [points, 2]
-    x_ticks, y_ticks = map(compute_axis_ticks, all_points.max(axis=0))
-    left, width = 50, 520  # with `top` and `height`, the plot area in image coordinates
-
-    def scale_point(x: float, y: float) -> Point:
-        image_x = left + width * x / x_ticks[-1]
-        image_y = top + height * (1 - y / y_ticks[-1])
-        return image_x, image_y
-
-    shapes: list[Shape] = [Label((left + width / 2, top - 20), chart.y_label, size=16)]
+def generate_chart_elements(
+    title: str, x_values: Sequence[float], curves: Mapping[str, Any], top: int, height: int
+) -> Iterator[str]:
+    """Plot the y values of each of `curves`. The plot area spans 50 to 570 in x."""
+    x_ticks = compute_axis_ticks(max(x_values))
+    y_ticks = compute_axis_ticks(max(map(max, curves.values())))
+    scale_x: Callable = partial(np.interp, xp=[0, x_ticks[-1]], fp=[50, 570])
+    scale_y: Callable = partial(np.interp, xp=[0, y_ticks[-1]], fp=[top + height, top])
+    yield format_svg_text(310, top - 20, title, size=16)
     for tick in x_ticks:
-        x, y = scale_point(tick, 0)
-        shapes.append(Label((x, y + 16), str(tick)))
+        yield format_svg_text(scale_x(tick), scale_y(0) + 16, str(tick))
     for tick in y_ticks:
-        x, y = scale_point(0, tick)
-        shapes.append(Label((x - 24, y), str(tick)))
-        grid_line = [(x, y), (x + width, y)]
-        shapes.append(Line(grid_line, "#e3e7eb", width=1))
-    for line in chart.lines:
-        points = [scale_point(x, y) for x, y in line.points]
-        points.insert(0, points[0])  # so that a single-point curve is visible, as a dot
-        shapes.append(line._replace(points=points))
-
-    named_lines = [line for line in chart.lines if line.tooltip]
-    for y, line in zip(range(top, top + height, 22), named_lines, strict=False):  # those that fit
-        shapes.append(Label((left + width + 120, y + 4), line.tooltip, line.color))
-    return shapes
+        yield format_svg_text(26, scale_y(tick), str(tick))
+        yield format_svg_path(f"M 50 {scale_y(tick)} H 570", NEUTRAL_COLOR, width=1)
+    for index, (name, y_values) in enumerate(curves.items()):
+        points = " ".join(map("{:.1f},{:.1f}".format, scale_x(x_values), scale_y(y_values)))
+        color = CHART_COLORS[index]
+        yield format_svg_path(f"M {points} h 0", color, 2.5, name)  # "h 0" makes one point visible
+        yield format_svg_text(690, top + 22 * index, name, color=color)
 
 
 # A network's SVG file and its panel in a window show the same diagram. Its columns are the layers,
-# and every node has its own row.
+# and every node has its own row. A node is 8 font sizes wide and 2 high.
 
 POSITIVE_COLOR = "#339af0"
 NEGATIVE_COLOR = "#ff922b"
 NEUTRAL_COLOR = "#e3e8ee"
-NODE_WIDTH = 0.55  # the fraction of a column reserved for nodes; connections curve in the remainder
+SVG_LEGEND = "Blue: positive weight, orange: negative, thick: large, dashed: disabled"
+PANEL_LEGEND = "Lines: weights. Nodes: values. Blue: positive, orange: negative, dashed: disabled"
 PANEL_WIDTH = 860
-
-type Panel = Callable[[pygame.Surface, Game], pygame.Surface]  # extends an image with a panel
+# The fields are the start's x and y, the x of the curve's left, middle and right, and the end's y.
+CURVE_TEMPLATE = "M {0:.1f} {1:.1f} H {2:.1f} C {3:.1f} {1:.1f} {3:.1f} {5:.1f} {4:.1f} {5:.1f}"
 
 
 class Connection(NamedTuple):
-    src: Any  # a key of `Diagram.layers`
-    dst: Any
+    src: str  # a node's label
+    dst: str
     weight: float
     enabled: bool = True
     tooltip: str = ""
 
 
-class Diagram(NamedTuple):
-    layers: dict[Any, int]  # node -> column: 0 for the inputs, and the highest for the output
-    labels: dict[Any, str]  # node -> text
+@dataclass(eq=False)  # hashable by identity, for `render_connections`
+class Diagram:
+    layers: list[list[str]]  # the nodes' labels, from the inputs to the output
     connections: list[Connection]
-
-    @property
-    def column_count(self) -> int:
-        return 1 + max(self.layers.values())
+    compute_values: Callable[[Observation], Mapping[str, float]]  # label -> the node's value
 
 
-def compute_layout(diagram: Diagram) -> dict[Any, Array]:
-    """Return each node's position, with x and y from 0 to 1. No two nodes have the same y."""
-    layers = diagram.layers
-    output_layer = diagram.column_count - 1
-    nodes = sorted(layers, key=lambda node: layers[node])
-    inputs = [node for node in nodes if layers[node] == 0]
-    hidden = nodes[len(inputs) : -1]
-
-    # Distribute each kind of node over the full height, and then assign rows in that order.
-    heights = {}
-    for group in (inputs, nodes[-1:], hidden):
-        for index, node in enumerate(group):
-            heights[node] = (index + 0.5) / len(group)
-    top_to_bottom = sorted(heights, key=lambda node: heights[node])
-    positions: dict[Any, Array] = {}
-    for row, node in enumerate(top_to_bottom):
-        x = layers[node] / output_layer
-        y = (row + 0.5) / len(top_to_bottom)
-        positions[node] = np.array([x, y])
-    return positions
+class Layout(NamedTuple):
+    centers: dict[str, tuple[float, float]]  # by label
+    column_width: float
+    font_size: int
 
 
-def make_connection_line(
-    connection: Connection, start: Array, end: Array, column_width: float
-) -> Line:
-    """The line follows its source's row, and curves only in the margin before its destination's
-    column, so it never passes behind a node. `column_width` includes that margin."""
-    half_node_width = NODE_WIDTH / 2 * column_width
-    curve_start = np.array([end[0] - column_width + half_node_width, start[1]])
-    curve_end = np.array([end[0] - half_node_width, end[1]])
-    x = np.linspace(0, 1, 17)
-    y = x * x * (3 - 2 * x)  # smoothstep: an S-curve with slope 0 at both ends
-    curve = curve_start + np.column_stack([x, y]) * (curve_end - curve_start)
-    points = np.vstack([start, curve, end])
-    color = POSITIVE_COLOR if connection.weight > 0 else NEGATIVE_COLOR
-    width = 2 + min(5, math.log1p(abs(connection.weight)))
-    return Line(points.tolist(), color, width, connection.tooltip, dashed=not connection.enabled)
+def compute_layout(diagram: Diagram, width: int, height: int) -> Layout:
+    """Distribute each layer over the full height, and then assign rows in that order."""
+    nodes = []
+    for column, labels in enumerate(diagram.layers):
+        for index, label in enumerate(labels):
+            nodes.append(((index + 0.5) / len(labels), column, label))
+    column_width = width / len(diagram.layers)
+    row_height = (height - 40) / len(nodes)  # the legend is below the last row
+    centers = {}
+    for row, (_, column, label) in enumerate(sorted(nodes)):
+        centers[label] = ((column + 0.5) * column_width, (row + 0.7) * row_height)
+    font_size = min(row_height / 2.5, column_width / 13, 24)
+    return Layout(centers, column_width, math.ceil(font_size))
 
 
-def build_diagram_shapes(
-    diagram: Diagram, width: int, height: int, font_size: int
-) -> dict[Any, Shape]:
-    """Return a curve for each connection, and a rounded box and a label for each node. The keys
-    ("connection", index) and ("node", node) let the network panel recolor those shapes."""
-    origin = np.array([4 * font_size, 2.5 * font_size])
-    size = np.array([width - 6.5 * font_size, height - 5 * font_size])
-    column_width = size[0] / (diagram.column_count - 1)
-    centers = {node: origin + size * position for node, position in compute_layout(diagram).items()}
-    shapes: dict[Any, Shape] = {}
-    for index, connection in enumerate(diagram.connections):
-        start, end = centers[connection.src], centers[connection.dst]
-        shapes["connection", index] = make_connection_line(connection, start, end, column_width)
-    for node, (x, y) in centers.items():
-        text = diagram.labels[node]
-        half_length = font_size * len(text) / 4.5
-        ends = [(x - half_length, y), (x + half_length, y)]
-        shapes["node", node] = Line(ends, NEUTRAL_COLOR, width=1.7 * font_size, tooltip=text)
-        shapes["name", node] = Label((x, y), text, size=font_size)
-    legend = "blue: positive, orange: negative, thick: large, dashed: disabled"
-    shapes["legend"] = Label((width / 2, height - font_size), legend, size=font_size - 2)
-    return shapes
+def get_sign_color(value: float) -> str:
+    return POSITIVE_COLOR if value > 0 else NEGATIVE_COLOR
+
+
+def generate_connection_paths(diagram: Diagram, layout: Layout) -> Iterator[str]:
+    """A connection follows its source's row, and curves only between two columns, just before its
+    destination, so it never passes behind a node. A source's connections start at different
+    heights, in the order of their destinations, so that none hides another."""
+    centers, column_width, font_size = layout
+    total_counts = Counter(connection.src for connection in diagram.connections)
+    counts: Counter[str] = Counter()
+    for connection in sorted(diagram.connections, key=lambda each: centers[each.dst][1]):
+        src, dst, weight, enabled, tooltip = connection
+        counts[src] += 1
+        x1, y1 = centers[src]
+        y1 += 2.3 * font_size * (counts[src] / (total_counts[src] + 1) - 0.5)
+        x2, y2 = centers[dst]
+        middle = x2 - column_width / 2  # between the two columns
+        radius = column_width / 2 - 4 * font_size
+        commands = CURVE_TEMPLATE.format(x1, y1, middle - radius, middle, middle + radius, y2)
+        width = font_size / 18 * min(4.5, 1.5 + math.log1p(abs(weight)))
+        dashes = "none" if enabled else "4 7"
+        yield format_svg_path(commands, get_sign_color(weight), width, tooltip, dashes)
 
 
 def render_diagram_svg(diagram: Diagram) -> str:
-    width = max(740, 220 * diagram.column_count)
-    height = 74 + 34 * len(diagram.layers)
-    shapes = build_diagram_shapes(diagram, width, height, font_size=14)
-    return render_svg(width, height, shapes.values())
+    width = 250 * len(diagram.layers)
+    height = 40 + 40 * sum(map(len, diagram.layers))  # rows of this height give a font size of 16
+    layout = compute_layout(diagram, width, height)
+    elements = list(generate_connection_paths(diagram, layout))
+    for label, (x, y) in layout.centers.items():
+        # A node is a thick line with round ends.
+        elements.append(format_svg_path(f"M {x - 48} {y} h 96", NEUTRAL_COLOR, width=32))
+        elements.append(format_svg_text(x, y, label, size=16))
+    elements.append(format_svg_text(width / 2, height - 14, SVG_LEGEND))
+    return format_svg(width, height, elements)
 
 
-def tint_shape(shape: Shape, value: float, min_intensity: float = 0) -> Shape:
-    """The sign of `value` selects the hue, and its magnitude, up to 1, the intensity."""
-    hue = POSITIVE_COLOR if value > 0 else NEGATIVE_COLOR
-    intensity = min(1, min_intensity + abs(value))
-    return shape._replace(color=pygame.Color(NEUTRAL_COLOR).lerp(hue, intensity))
+@lru_cache(maxsize=1)
+def render_connections(diagram: Diagram, height: int) -> tuple[pygame.Surface, Layout]:
+    """They are the same on every frame. Pygame can load an SVG's lines, but not its text."""
+    layout = compute_layout(diagram, PANEL_WIDTH, height)
+    svg = format_svg(PANEL_WIDTH, height, generate_connection_paths(diagram, layout))
+    return pygame.image.load(io.BytesIO(svg.encode())), layout
 
 
-def make_network_panel(
-    diagram: Diagram,
-    compute_values: Callable[[Observation], Mapping[Any, float]],
-    title: str,
-    height: int,
-    bird_index: int = 0,
-) -> Panel:
-    """The panel colors each node by its value for bird `bird_index`, and each enabled connection
-    by its weight times its source's value."""
-    column_width = PANEL_WIDTH // diagram.column_count
-    row_height = height // len(diagram.layers)
-    max_font_size = min(column_width // 11, row_height // 2)
-    font_size = int(np.clip(max_font_size, 12, 24))
-    shapes = build_diagram_shapes(diagram, PANEL_WIDTH, height, font_size)
-
-    def add_panel(scene: pygame.Surface, game: Game) -> pygame.Surface:
-        values = compute_values(game.birds[bird_index].observation)
-        for node, value in values.items():
-            shapes["node", node] = tint_shape(shapes["node", node], value)
-        for index, connection in enumerate(diagram.connections):
-            if connection.enabled:
-                term = connection.weight * values[connection.src]
-                key = ("connection", index)
-                shapes[key] = tint_shape(shapes[key], term / 4, min_intensity=0.45)
-        panel = render_surface(PANEL_WIDTH, height, shapes.values())
-        draw_text(panel, title[-50:], 32, get_bird_color(bird_index), topright=(PANEL_WIDTH, 0))
-        image = pygame.Surface((scene.get_width() + PANEL_WIDTH, height))
-        image.blit(scene, (0, 0))
-        image.blit(panel, (scene.get_width(), 0))
-        return image
-
-    return add_panel
+def draw_panel(panel: pygame.Surface, diagram: Diagram, observation: Observation) -> None:
+    """Color each node by its value for `observation`: more intensely, up to a magnitude of 1."""
+    connections, (centers, _, font_size) = render_connections(diagram, panel.height)
+    panel.blit(connections)
+    for label, value in diagram.compute_values(observation).items():
+        color = pygame.Color(NEUTRAL_COLOR).lerp(get_sign_color(value), min(1, abs(value)))
+        box = pygame.Rect(0, 0, 8 * font_size, 2 * font_size).move_to(center=centers[label])
+        pygame.draw.rect(panel, color, box, border_radius=font_size)
+        draw_text(panel, label, round(1.5 * font_size), DARK_COLOR, None, center=box.center)
+    draw_text(panel, PANEL_LEGEND, 26, DARK_COLOR, None, x=50, bottom=panel.height - 4)
 
 
 # ── 11. Windows and GIFs ──────────────────────────────────────────────────────────────────────────
 
-MAX_GIF_SECONDS = 16
 GIF_FPS = 15  # approximate
-MAX_GIF_BYTES = 4_800_000
+GIF_IMAGES_PER_END = 120  # a long episode's GIF has its first and last 8 s
 WATCH_FRAMES = 1_200  # the limit per generation, as a good policy's episode lasts minutes
 WATCH_SPEED = 4  # the initial playback speed, at which those frames take 10 s
 WATCH_SEED = 101_674  # an `article` level whose gaps narrow gradually, from 240 to 148 px
+WATCH_TITLE = "generation {}     champion's mean: {:.1f}"
+PLAYBACK_HELP = "space: speed x{}    P: pause    right: step    S: skip    Esc: close"
 NEXT_SPEED = {1: 4, 4: 16, 16: 1}  # frames per displayed image; the space bar cycles through them
 # Our letter keys by their position, for keyboard layouts that have no Latin letters.
 KEYS_BY_SCANCODE = {
     pygame.KSCAN_P: pygame.K_p,
-    pygame.KSCAN_Q: pygame.K_q,
     pygame.KSCAN_R: pygame.K_r,
     pygame.KSCAN_S: pygame.K_s,
 }
-type Renderer = Callable[[Game], pygame.Surface]
 
 
 class Scene(NamedTuple):
     game: Game
-    render: Renderer
+    groups: list[str]  # each bird's group, which has one color and one line of the legend
+    title: str  # above the panel; if it is empty, the group of the panel's bird
+    diagrams: Sequence[Diagram]  # of the first birds. A panel shows the longest survivor's.
 
 
-class PolicyController:
-    """A controller for the reference engine, which takes the actions of `policy`."""
+def render_scene(scene: Scene) -> pygame.Surface:
+    game, groups, title, diagrams = scene
+    members = defaultdict(list)
+    for group, bird in zip(groups, game.birds, strict=True):
+        members[group].append(bird)
+    colors = {group: get_bird_color(index) for index, group in enumerate(members)}
+    image = render_game(game, [colors[group] for group in groups])
+    for row, (group, birds) in enumerate(members.items()):
+        status = f"score {birds[0].score}"
+        if len(birds) > 1:
+            status = f"{sum(bird.death_frame is None for bird in birds)} of {len(birds)} alive"
+        draw_text(image, f"{group[-32:]}: {status}", 28, colors[group], top=19 * row)
+    if not diagrams:
+        return image
 
-    def __init__(self, policy: Policy, params: Any) -> None:
-        self.policy = policy
-        self.params = jax.device_put(params)
-        self.course = get_training_course(params, policy)  # the default for `replay`
-
-        def compute_action(params: Any, values: Array) -> Array:
-            observations = Observation(*values[:, None])  # a rollout's shape, with one environment
-            return compute_logits(policy, params, observations)[0] > 0
-
-        self.compute_action = compile_function(compute_action)
-
-    def __call__(self, observation: Observation) -> bool:
-        values = np.array(observation, np.float32)  # passing one array to JAX is faster than seven
-        return bool(self.compute_action(self.params, values))
-
-    def __reduce__(self) -> tuple[Any, ...]:  # for a worker process; compiled code cannot be sent
-        return PolicyController, (self.policy, self.params)
+    # In a tie, `max` returns the first index, and the last file is usually the latest champion.
+    indices = reversed(range(len(diagrams)))
+    index = max(indices, key=lambda index: game.birds[index].death_frame or math.inf)
+    canvas = pygame.Surface((image.width + PANEL_WIDTH, image.height))
+    canvas.fill(DARK_COLOR)
+    canvas.blit(image)
+    group = groups[index]
+    draw_text(canvas, title or group[-36:], 60, colors[group], x=image.width, y=8)
+    panel = canvas.subsurface(image.width, 56, PANEL_WIDTH, image.height - 56)
+    draw_panel(panel, diagrams[index], game.birds[index].observation)
+    return canvas
 
 
 def autopilot(policy: Policy, params: Any) -> Controller:
-    return PolicyController(policy, params)
+    """Return a controller for the reference engine, which takes the actions of `policy`."""
+
+    @compile_function
+    def compute_logit(params: Any, values: Array) -> Array:
+        observations = Observation(*values[:, None])  # a rollout's shape, with one environment
+        return compute_logits(policy, params, observations)
+
+    def select_action(observation: Observation) -> bool:
+        values = np.array(observation, np.float32)  # passing one array to JAX is faster than seven
+        return compute_logit(params, values).item() > 0
+
+    params = jax.device_put(params)  # once, instead of on every frame
+    select_action.course = get_training_course(params, policy)  # type: ignore[attr-defined]
+    return select_action
 
 
-def make_playback_controller(flaps: Iterable[Any]) -> Controller:
-    """Return a controller that ignores its observation and returns the next bool of `flaps`."""
-    remaining_flaps = iter(flaps)
-    return lambda observation: next(remaining_flaps)
+def compile_playback(course: Course, policy: Policy) -> Callable[[Any], Game]:
+    """Return a function from a population to its Game on level WATCH_SEED. JAX computes all the
+    actions in advance, with one compilation per run, and the reference engine plays them back."""
+    levels = make_levels(course, [WATCH_SEED], WATCH_FRAMES)
 
+    @compile_function
+    @jax.vmap
+    def compute_flaps(params: Any) -> Array:
+        zero_noise = jnp.zeros(WATCH_FRAMES)
+        _, trajectory = collect_trajectory(policy, params, levels, reset_envs(levels), zero_noise)
+        return trajectory.action.ravel()  # [frames], as there is one environment
 
-def start_display() -> bool:
-    """Return whether a display exists. Without one, SDL opens an invisible, unclosable window."""
-    requested_driver = os.getenv("SDL_VIDEODRIVER")
-    has_desktop = "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
-    if sys.platform == "linux" and not has_desktop and not requested_driver:
-        return False
-    try:
-        pygame.display.init()
-    except pygame.error:
-        return False
-    driver = pygame.display.get_driver()
-    return driver == requested_driver or driver not in ("offscreen", "dummy")
+    def make_controller(flaps: list[bool]) -> Controller:
+        return lambda observation: flaps.pop(0)
 
+    def start_game(population: Any) -> Game:
+        all_flaps = compute_flaps(population).tolist()  # [birds, frames]
+        return Game(course, WATCH_SEED, map(make_controller, all_flaps))
 
-def compute_window_size(image: pygame.Surface) -> tuple[int, int]:
-    """Return the size of `image`, scaled down if it does not fit on the desktop."""
-    desktop = pygame.Rect((0, 0), pygame.display.get_desktop_sizes()[0])
-    available_area = desktop.scale_by(0.9, 0.8)
-    fitted_area = image.get_rect().fit(available_area)
-    return min(image.get_size(), fitted_area.size)
+    return start_game
 
 
 def poll_keys() -> list[int]:
@@ -1795,52 +1478,44 @@ def poll_keys() -> list[int]:
     for event in pygame.event.get():
         if event.type == pygame.KEYDOWN:
             is_ascii = 0 < event.key < 128
-            scancode = getattr(event, "scancode", 0)  # an event that a program posts may lack it
-            keys.append(event.key if is_ascii else KEYS_BY_SCANCODE.get(scancode, event.key))
-        elif event.type == pygame.MOUSEBUTTONDOWN:
-            if event.button <= pygame.BUTTON_RIGHT:  # higher button numbers include wheel events
-                keys.append(pygame.K_SPACE)
-        elif event.type in (pygame.WINDOWCLOSE, pygame.QUIT):
+            keys.append(event.key if is_ascii else KEYS_BY_SCANCODE.get(event.scancode, event.key))
+        elif event.type == pygame.MOUSEBUTTONDOWN and event.button <= 3:  # higher ones scroll
+            keys.append(pygame.K_SPACE)
+        elif event.type == pygame.WINDOWCLOSE:
             keys.append(pygame.K_ESCAPE)
     return keys
 
 
 class Window:
-    """Displays images at a fixed frame rate, scaled to fit the screen, and reports key presses.
-    A `with` block closes it. One that is not `enabled` is closed from the start."""
+    """Displays images at a fixed frame rate, scaled to fit the screen, and reports key presses."""
 
-    def __init__(self, enabled: bool = True) -> None:
-        # Otherwise SDL handles SIGTERM, which then closes the window without ending the process.
+    def __init__(self, size: tuple[int, int], speed: int = 1) -> None:
+        # Otherwise SDL handles SIGTERM, which then does not end the process.
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
-        self.owns_display = enabled and not pygame.display.get_init()  # the caller may be using it
-        self.is_open = enabled and start_display()
-        message = "a window requires a display, and none is available; replay with --gif FILE"
-        require_condition(self.is_open or not enabled, message)
-        self.native_window: pygame.Window | None = None  # created for the first image
-        self.image: pygame.Surface | None = None  # the latest one
+        pygame.display.init()
+        # Without a display, SDL falls back on a driver whose windows are invisible.
+        if pygame.display.get_driver() == "offscreen" and "SDL_VIDEODRIVER" not in os.environ:
+            raise UserError("a window requires a display, and there is none; replay with --gif")
+        self.image = pygame.Surface(size)  # the latest one
+        desktop = pygame.Rect((0, 0), pygame.display.get_desktop_sizes()[0])
+        fitted_area = self.image.get_rect().fit(desktop.scale_by(0.9, 0.8))
+        self.native_window = pygame.Window("NEATBird", min(size, fitted_area.size), resizable=True)
+        self.is_open = True
         self.clock = pygame.time.Clock()
-        self.speed = 1
+        self.speed = speed
         self.paused = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close_window()
-
-    def close_window(self) -> None:
-        if self.is_open and self.native_window:
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
             self.native_window.destroy()
-        if self.is_open and self.owns_display:
-            pygame.display.quit()
-        self.is_open = False
+            pygame.event.pump()  # macOS removes the window only when events are processed
+            if not pygame.display.get_surface():  # the calling program has no window of its own
+                pygame.display.quit()
 
     def show_image(self, image: pygame.Surface, fps: int) -> list[int]:
         """Display `image` for 1 / `fps` seconds, and return the keys that were pressed."""
         self.image = image
-        if self.native_window is None:
-            size = compute_window_size(image)
-            self.native_window = pygame.Window("NEATBird", size, resizable=True)
         screen = self.native_window.get_surface()
         screen.fill(DARK_COLOR)
         viewport = image.get_rect().fit(screen.get_rect())
@@ -1848,8 +1523,8 @@ class Window:
         self.native_window.flip()
         self.clock.tick(fps)
         keys = poll_keys()
-        if pygame.K_ESCAPE in keys or pygame.K_q in keys:
-            self.close_window()
+        if pygame.K_ESCAPE in keys:
+            self.close()
         return keys
 
     def handle_playback_keys(self, keys: list[int]) -> int:
@@ -1864,172 +1539,88 @@ class Window:
             return keys.count(pygame.K_RIGHT)
         return self.speed
 
-    def show_episode(self, game: Game, max_frames: int, render: Renderer) -> None:
-        """Run and display `game`. The keyboard controls only the playback."""
+    def wait_for_result(self, future: Future[Any]) -> Any:
+        while self.is_open and not future.done():  # keep responding to the keyboard
+            self.handle_playback_keys(self.show_image(self.image, fps=10))
+        return future.result()
+
+    def show_episode(self, scene: Scene, max_frames: int) -> None:
+        """Run and display `scene`. The keyboard controls only the playback."""
         keys: list[int] = []
-        key_help = "P: pause    right: step    S: skip    Esc: close"
-        while self.is_open and game.is_running(max_frames) and pygame.K_s not in keys:
-            target_frame = game.frame + self.handle_playback_keys(keys)
-            game.run_until_frame(min(max_frames, target_frame))
-            image = render(game)
-            help_text = f"space: speed x{self.speed}    {key_help}"
-            draw_text(image, help_text, 26, bottomleft=(0, game.world.height))
-            keys = self.show_image(image, game.world.fps)
+        while self.is_open and scene.game.is_running(max_frames) and pygame.K_s not in keys:
+            target_frame = scene.game.frame + self.handle_playback_keys(keys)
+            scene.game.run_until_frame(min(max_frames, target_frame))
+            image = render_scene(scene)
+            draw_text(image, PLAYBACK_HELP.format(self.speed), 26, bottom=image.height)
+            keys = self.show_image(image, scene.game.world.fps)
 
-    def show_generations[T](
-        self,
-        generations: Iterator[T],
-        course: Course,
-        policy: Policy,
-        make_scene: Callable[["SceneFactory", T], Scene],
-    ) -> Iterator[T]:
-        """Yield each of `generations`, and then show it if the window is open. A thread trains the
-        next one meanwhile, so neither the caller's file writes nor the window delay training."""
-        factory = SceneFactory(course, policy)
 
-        def prepare_generation() -> tuple[T | None, Scene | None]:
-            generation = next(generations, None)
-            if generation and self.is_open:
-                return generation, make_scene(factory, generation)
-            return generation, None
+def watch_generations[T](
+    generations: Iterable[T], course: Course, policy: Policy, make_view: Callable[[T], Any]
+) -> Iterator[T]:
+    """Return `generations`, each of which is shown in a window once the caller has handled it.
+    `make_view` returns a generation's population, with the champion first, the `groups` and `title`
+    of its Scene, and the champion's Diagram."""
+    window = Window((course.world.width + PANEL_WIDTH, course.world.height), WATCH_SPEED)
+    draw_text(window.image, "Training the first generation...", 56)
+    start_game = compile_playback(course, policy)
 
-        self.speed = WATCH_SPEED
-        with ThreadPoolExecutor(1) as pool:
-            pending = pool.submit(prepare_generation)
-            while True:
-                while self.is_open and not pending.done():  # keep responding to the keyboard
-                    image = self.image or render_title_image(course.world)
-                    self.handle_playback_keys(self.show_image(image, fps=10))
+    def prepare_scenes() -> Iterator[tuple[T, Scene]]:
+        scene: Any = None
+        for generation in generations:
+            if window.is_open:
+                population, groups, title, diagram = make_view(generation)
+                scene = Scene(start_game(population), groups, title, [diagram])
+            yield generation, scene  # a closed window ignores it
+
+    def show_scenes(scenes: Iterator[tuple[T, Scene]]) -> Iterator[T]:
+        # Only the main thread can use a window, so another one trains the next generation.
+        with ThreadPoolExecutor(1) as pool, contextlib.closing(window):
+            pending: Future[Any] = pool.submit(next, scenes, None)
+            while window.wait_for_result(pending):
                 generation, scene = pending.result()
-                if generation is None:
-                    return
-                pending = pool.submit(prepare_generation)
+                pending = pool.submit(next, scenes, None)
                 yield generation
-                if scene:
-                    self.show_episode(scene.game, WATCH_FRAMES, scene.render)
+                window.show_episode(scene, WATCH_FRAMES)
+
+    return show_scenes(prepare_scenes())  # which starts later, but the window must open now
 
 
-def render_title_image(world: World) -> pygame.Surface:
-    image = pygame.Surface((world.width + PANEL_WIDTH, world.height))
-    image.fill(DARK_COLOR)
-    draw_text(image, "Training the first generation...", 48, center=image.get_rect().center)
-    return image
+def copy_scene(scene: Scene) -> Scene:
+    """Return a snapshot of `scene`, which later steps of its game do not modify."""
+    game = copy(scene.game)
+    game.birds = [copy(bird) for bird in game.birds]
+    game.pipes = [copy(pipe) for pipe in game.pipes]
+    return scene._replace(game=game)
 
 
-class SceneFactory:
-    """Makes a run's scenes, each of which shows one population on level WATCH_SEED. JAX computes
-    the actions, with one compilation for all scenes, and the reference engine plays them back."""
-
-    def __init__(self, course: Course, policy: Policy) -> None:
-        self.course = course
-
-        def compute_flaps(params: Any, levels: Level) -> Array:
-            zero_noise = jnp.zeros(levels.max_frames)
-            states = reset_envs(levels)
-            _, trajectory = collect_trajectory(policy, params, levels, states, zero_noise)
-            return trajectory.action[:, 0]  # [frames], for the only environment
-
-        self.compute_population_flaps = compile_function(partial(map_population, compute_flaps))
-
-    def make_scene(
-        self, population: Any, group_sizes: dict[str, int], title: str, add_panel: Panel
-    ) -> Scene:
-        """The birds of `population` have one color per entry of `group_sizes`."""
-        color_indices = []  # one per bird
-        for color_index, size in enumerate(group_sizes.values()):
-            color_indices += [color_index] * size
-
-        def render_frame(game: Game) -> pygame.Surface:
-            pairs = zip(game.birds, color_indices, strict=True)
-            alive_counts = Counter(index for bird, index in pairs if bird.death_frame is None)
-            legend = []
-            for color_index, name in enumerate(group_sizes):
-                legend.append(f"{name}: {alive_counts[color_index]} of {group_sizes[name]} alive")
-            image = render_game(game, legend, color_indices)
-            draw_text(image, title, 26, topleft=(0, game.world.ground))
-            return add_panel(image, game)
-
-        levels = make_levels(self.course, [WATCH_SEED], WATCH_FRAMES)
-        all_flaps = np.asarray(self.compute_population_flaps(population, levels))  # [birds, frames]
-        controllers = [make_playback_controller(flaps) for flaps in all_flaps]
-        return Scene(Game(self.course, WATCH_SEED, controllers), render_frame)
-
-
-def copy_game_state(game: Game) -> Game:
-    """Return a snapshot of `game` for rendering, which later steps do not modify."""
-    snapshot = copy(game)
-    snapshot.birds = [copy(bird) for bird in game.birds]
-    snapshot.pipes = [copy(pipe) for pipe in game.pipes]
-    return snapshot
-
-
-def encode_gif(snapshots: list[Game], render: Renderer, stride: int) -> bytes:
+def save_gif(scene: Scene, max_frames: int, path: Path) -> None:
+    """Run `scene` to completion, and write its first and last frames to `path`, at half size."""
+    parse_choice(path.suffix.lower(), [".gif"], f"the extension of {path}")
+    if not importlib.util.find_spec("PIL"):
+        raise UserError("GIFs require Pillow: pip install pillow")
     from PIL import Image
 
-    images = []
-    for snapshot in snapshots:
-        surface = render(snapshot)
-        image = Image.frombytes("RGB", surface.get_size(), pygame.image.tobytes(surface, "RGB"))
-        images.append(image.reduce(2))  # to half size
-
-    # All images share one palette, so that colors do not flicker and only differences are stored.
-    sample_stride = 1 + len(images) // 8
-    sample = np.vstack([np.asarray(image) for image in images[::sample_stride]])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.FASTOCTREE)
-    images = [image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images]
-
-    # GIF delays are integer centiseconds. Rounding the timestamps, not the delays, prevents drift.
-    centiseconds = np.arange(len(images)) * 100 * stride / snapshots[0].world.fps
-    milliseconds = 10 * np.round(centiseconds)
-    delays = [*np.diff(milliseconds), 1500]  # the last image is shown for 1.5 s
-    gif = io.BytesIO()
-    first_image, *other_images = images
-    first_image.save(gif, "GIF", save_all=True, append_images=other_images, duration=delays, loop=0)
-    return gif.getvalue()
-
-
-def check_gif(path: Path) -> None:
-    """Check that a GIF can be written to `path`, so that an error precedes the episode."""
-    require_condition(path.suffix.lower() == ".gif", f"the GIF path must end in .gif, not {path}")
-    message = f"cannot write {path}: directory {path.parent} does not exist"
-    require_condition(path.parent.is_dir(), message)
-    require_condition(importlib.util.find_spec("PIL"), "GIFs require Pillow: pip install pillow")
-
-
-def save_gif(game: Game, max_frames: int, render: Renderer, path: Path) -> None:
-    """Run `game` to completion, and write its first and last frames to `path`."""
-    check_gif(path)
-    stride = max(1, round(game.world.fps / GIF_FPS))  # game frames per image
-    max_images = MAX_GIF_SECONDS * game.world.fps // stride
-    images_per_end = max_images // 2
+    game = scene.game
+    stride = math.ceil(game.world.fps / GIF_FPS)  # game frames per image
     snapshots = []
     while game.is_running(max_frames):
         game.run_until_frame(min(max_frames, game.frame + stride))
-        snapshots.append(copy_game_state(game))
-        del snapshots[images_per_end:-images_per_end]  # an empty slice until the limit is reached
-    gif = encode_gif(snapshots, render, stride)
-    while len(gif) > MAX_GIF_BYTES:
-        images_per_end = len(snapshots) * 3 // 8  # 25% shorter, at the same playback speed
-        del snapshots[images_per_end:-images_per_end]
-        gif = encode_gif(snapshots, render, stride)
-    write_file(path, gif)
+        snapshots.append(copy_scene(scene))
+        del snapshots[GIF_IMAGES_PER_END:-GIF_IMAGES_PER_END]  # empty until there are too many
+    images: list[Any] = []
+    for surface in map(render_scene, snapshots):
+        pixels = pygame.image.tobytes(surface, "RGB")
+        images.append(Image.frombytes("RGB", surface.size, pixels).reduce(2))
 
-
-def shorten_paths(paths: list[str]) -> list[str]:
-    """Return legend labels: `paths` without their common directory, in at most 24 characters."""
-    directories = [path.split(os.sep)[:-1] for path in paths]
-    common_components = []
-    for components in zip(*directories, strict=False):
-        if len(set(components)) > 1:
-            break
-        common_components.append(components[0])
-    common_directory = os.sep.join(common_components)
-    labels = []
-    for path in paths:
-        label = path.removeprefix(common_directory + os.sep)
-        label = label.removesuffix(".json")
-        labels.append(label[-24:])
-    return labels
+    # All images share one palette, so that colors do not flicker and only differences are stored.
+    palette = Image.fromarray(np.vstack(images[::30])).quantize(255, Image.Quantize.FASTOCTREE)
+    images = [image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images]
+    delays = [round(1000 * stride / game.world.fps, -1)] * len(images)  # in multiples of 10 ms
+    delays[-1] = 1500
+    gif = io.BytesIO()
+    images[0].save(gif, "GIF", save_all=True, append_images=images[1:], duration=delays, loop=0)
+    write_file(path, gif.getvalue())
 
 
 def replay(
@@ -2039,66 +1630,42 @@ def replay(
     frames: int = TEST_FRAMES,
     gif: Path | str | None = None,
     collide: Callable[[World, Bird, Pipe], bool] = has_box_collision,
-    add_panel: Panel | None = None,
+    diagrams: Sequence[Diagram] = (),
 ) -> None:
     """Run the named `controllers` on one level, in a window or to `gif`, and print each result.
     `course` defaults to the one on which the first trained policy was trained."""
-    if course is None:
-        course = get_training_course(*controllers.values()) or "article"
+    course = course or get_training_course(*controllers.values()) or "article"
     game = Game(course, seed, controllers.values(), collide)
-    labels = shorten_paths(list(controllers))
-
-    def render_frame(snapshot: Game) -> pygame.Surface:
-        pairs = zip(snapshot.birds, labels, strict=True)
-        legend = [f"{bird.score}  {label}" for bird, label in pairs]
-        image = render_game(snapshot, legend)
-        return add_panel(image, snapshot) if add_panel else image
-
+    scene = Scene(game, list(controllers), "", diagrams)
     if gif is not None:
-        save_gif(game, frames, render_frame, parse_path(gif, "gif"))
+        save_gif(scene, frames, parse_path(gif))
     else:
-        with Window() as window:
-            window.show_episode(game, frames, render_frame)
+        with contextlib.closing(Window(render_scene(scene).size)) as window:
+            window.show_episode(scene, frames)
             if window.is_open:
                 game.run_until_frame(frames)  # finish a skipped episode without rendering
-                window.show_image(render_frame(game), fps=1)  # show the last frame for 1 s
+                window.show_image(render_scene(scene), fps=1)  # show the last frame for 1 s
     for name, bird in zip(controllers, game.birds, strict=True):
-        print(f"{escape_text(name)}: {describe_episode_end(bird, game)}")
+        print(f"{name}: {describe_episode_end(bird, game)}")
 
 
 # ── 12. Commands and files ────────────────────────────────────────────────────────────────────────
 #
 # Shared by the three programs: argument parsing, one-line errors, and atomic file writes.
+# In a message, `{value!r:.40}` escapes any control characters of a value, and truncates it.
 
 MAX_FRAMES = 1_000_000
 MAX_GENERATIONS = 100_000
 MAX_SEED = 2**63 - 1
 RUNS_DIRECTORY = Path("runs")
-type ParsedArguments = argparse.Namespace
-type History = Sequence[Mapping[str, Any]]  # the rows of history.csv
 
 
 class UserError(ValueError, argparse.ArgumentTypeError):
     """An error that the user can correct. Commands print it as one line, without a traceback."""
 
 
-def require_condition(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
-
-
 def print_warning(message: str) -> None:
-    print(f"warning: {escape_text(message)}", file=sys.stderr)
-
-
-def escape_text(text: object) -> str:
-    r"""Escape control characters, which a terminal would execute, and a file name's invalid bytes.
-
-    >>> print(escape_text("a\x1b[2J\udcff"))
-    a\x1b[2J\udcff
-    """
-    unsafe_character = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(unsafe_character, lambda match: ascii(match[0]).strip("'"), str(text))
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def parse_number(value: Any, kind: type, name: str, low: float = -3e38, high: float = 3e38) -> Any:
@@ -2112,183 +1679,156 @@ def parse_number(value: Any, kind: type, name: str, low: float = -3e38, high: fl
     raise UserError(f"{name} must be {expected} from {low:,} to {high:,}, not {value!r:.40}")
 
 
-def require_list(value: Any, name: str) -> list[Any]:
-    """Reject other types: a str or a dict is also iterable, and would be misinterpreted."""
-    require_condition(isinstance(value, list), f"{name} must be a list, not {value!r:.40}")
+def parse_choice(value: Any, choices: Collection[Any], name: str) -> Any:
+    if value not in choices:
+        raise UserError(f"{name} must be {' or '.join(map(repr, choices)):.200}, not {value!r:.40}")
     return value
 
 
-def parse_path(value: Path | str, name: str = "the path") -> Path:
-    """Convert text to a Path, and expand a leading ~, which a shell leaves in `--out=~/run`."""
-    if isinstance(value, Path):
-        return value
-    require_condition(value != "", f"{name} is empty; expected a file or directory name")
-    return Path(os.path.expanduser(value))
+def parse_list(value: Any, name: str, length: int | None = None) -> list[Any]:
+    """Reject other types: a str or a dict is also iterable, and would be misinterpreted."""
+    if not isinstance(value, list):
+        raise UserError(f"{name} must be a list, not {value!r:.40}")
+    if length and len(value) != length:
+        raise UserError(f"{name} must have {length} entries, not {len(value)}")
+    return value
 
 
-class StoreOnce(argparse.Action):
-    """Stores a flag's value. By default, `argparse` would silently keep only the last of two."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        given_flags = vars(namespace).setdefault("given_flags", set())
-        if flag in given_flags:
-            previous = getattr(namespace, self.dest)
-            parser.error(f"{flag} is given twice, as {previous} and {values}; expected it once")
-        given_flags.add(flag)
-        setattr(namespace, self.dest, values)
+def parse_path(value: Path | str) -> Path:
+    """Expand a leading ~, which a shell leaves in `--out=~/run`. A Path is already parsed."""
+    if value == "":
+        raise UserError("the path is empty; expected a file or directory name")
+    return value if isinstance(value, Path) else Path(os.path.expanduser(value))
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(formatter_class=formatter, allow_abbrev=False, **options)  # rejects --gen
-        self.register("action", None, StoreOnce)  # the default action
+# Its errors reach `wrap_command`, and it rejects an abbreviated flag such as --gen.
+make_parser: Any = partial(
+    argparse.ArgumentParser,
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+    allow_abbrev=False,
+    exit_on_error=False,
+)
 
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see --help)")
 
-    def add_integer_argument(
-        self, flag: str, default: int | None, low: int, high: int, help_text: str
-    ) -> None:
-        """Add a `flag` that takes an integer from `low` to `high`, inclusive."""
-        parse_integer = partial(parse_number, kind=int, name="the value", low=low, high=high)
-        if default is not None:
-            help_text += f" (default: {default})"
-        self.add_argument(flag, type=parse_integer, default=default, metavar="N", help=help_text)
+# For `add_argument(type=...)`. Its default range is that of a seed.
+parse_integer = partial(parse_number, kind=int, name="the value", low=0, high=MAX_SEED)
 
-    def add_path_argument(self, flag: str, metavar: str, help_text: str, **options: Any) -> None:
-        self.add_argument(flag, type=parse_path, metavar=metavar, help=help_text, **options)
 
-    def parse_with_course(self) -> tuple[ParsedArguments, Course]:
-        """Add --world and --course. Return the arguments and the first course that matches both."""
-        self.add_argument("--world", help="the physics: neatbird (default) or gravity")
-        course_help = "the level generator (default: the world's first course)"
-        self.add_argument("--course", choices=COURSES, help=course_help)
-        arguments = self.parse_args()
-        for course in COURSES.values():
-            world_matches = arguments.world is None or arguments.world == course.world.name
-            name_matches = arguments.course is None or arguments.course == course.name
-            if world_matches and name_matches:
-                return arguments, find_course(course)
-        courses = [course for course in COURSES.values() if arguments.course in (None, course.name)]
-        expected = " or ".join(dict.fromkeys(course.world.name for course in courses))
-        context = f" for --course {arguments.course}" if arguments.course else ""
-        self.error(f"--world must be {expected}{context}, not {arguments.world!r:.40}")
+def add_course_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--world", help="the physics: neatbird (default) or gravity")
+    parser.add_argument("--course", choices=COURSES, help="default: the world's first course")
+
+
+def select_course(arguments: argparse.Namespace) -> Course:
+    """Return the first course that matches both --world and --course."""
+    for name, course in COURSES.items():
+        if arguments.world in (None, course.world.name) and arguments.course in (None, name):
+            return course
+    raise UserError(f"--world {arguments.world!r} is unknown, or does not have that --course")
 
 
 @contextlib.contextmanager
 def wrap_command() -> Iterator[None]:
-    """Decorate a `main`, so that it prints a UserError as one line."""
-    with contextlib.ExitStack() as cleanup:
-        is_interactive = hasattr(sys, "ps1")  # a notebook or a prompt, which owns the process
-        if not is_interactive and threading.current_thread() is threading.main_thread():
-            configure_process(cleanup)
-        try:
-            yield
-        except (UserError, OSError) as error:
-            sys.exit(f"error: {escape_text(error)}")
+    """Decorate a `main`, so that it selects a device and prints an expected error as one line."""
+    previous_platforms = jax.config.jax_platforms
+    gc.freeze()  # otherwise the garbage collector repeatedly scans all of JAX's objects
+    try:
+        if not hasattr(sys, "ps1"):  # a notebook or a prompt selects its own device
+            select_device()
+        yield
+    except (UserError, OSError, UnicodeError, argparse.ArgumentError, pygame.error) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:  # file writes are atomic, so there is nothing to clean up
+        sys.exit(130)
+    finally:
+        gc.unfreeze()
+        jax.config.update("jax_platforms", previous_platforms)
 
 
-def configure_process(cleanup: contextlib.ExitStack) -> None:
-    """Change process-wide settings for a command. `cleanup` restores each of them."""
-    # File writes are atomic, so Ctrl-C or a closed pipe can end the process immediately.
-    signals = [] if sys.platform == "win32" else [signal.SIGPIPE]
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # ignored in a script's background job
-        signals.append(signal.SIGINT)
-    for number in signals:
-        previous_handler = signal.signal(number, signal.SIG_DFL)
-        cleanup.callback(signal.signal, number, previous_handler)
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        cleanup.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)  # this also flushes
-        sys.stdout.reconfigure(errors="backslashreplace")  # for paths that stdout cannot encode
-
-    platform = os.getenv("JAX_PLATFORMS", "cpu")
-    cleanup.callback(jax.config.update, "jax_platforms", jax.config.jax_platforms)
-    jax.config.update("jax_platforms", platform)
+def select_device() -> None:
+    jax.config.update("jax_platforms", os.getenv("JAX_PLATFORMS", "cpu"))
     try:
         jax.devices()
     except (RuntimeError, AssertionError):
-        message = f"JAX cannot start with JAX_PLATFORMS={escape_text(platform)}"
-        sys.exit(f"error: {message}; expected an available platform, such as cpu")
-
-    gc.freeze()  # otherwise the garbage collector repeatedly scans all of JAX's objects
-    cleanup.callback(gc.unfreeze)
+        raise UserError("JAX_PLATFORMS names an unavailable device; cpu always works") from None
 
 
-def format_command_line(*arguments: object) -> str:
-    """Return a shell command that runs this program, as the user invoked it, with `arguments`."""
-    program = sys.argv[0]
-    if program.endswith(".py"):
-        tokens = ["python", program]
-    else:
-        tokens = [Path(program).stem]  # an entry point installed by pip
-    for argument in arguments:
-        token = str(argument)
-        if isinstance(argument, Path) and token.startswith(("-", "~")):
-            token = os.path.join(os.curdir, token)  # or it would be a flag, or the home directory
-        tokens.append(token)
-    join_tokens = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return escape_text(join_tokens(tokens))
+def format_command_line(flags: str, path: Path) -> str:
+    """Return a shell command that runs this program with `flags`, and then `path`."""
+    # "./" keeps a relative path from being read as a flag, or as the home directory.
+    tokens = [sys.argv[0], *flags.split(), os.path.join(os.curdir, path)]
+    if sys.argv[0].endswith(".py"):
+        tokens.insert(0, sys.executable)  # "python" may be another one, as it is after `uv run`
+    return subprocess.list2cmdline(tokens) if os.name == "nt" else shlex.join(tokens)
 
 
-def read_json[T](path: Path, parse: Callable[[Any], T], megabytes: int = 100) -> T:
+def read_json[T](path: Path, parse: Callable[[Any], T], max_bytes: float = 10**8) -> T:
     """Apply `parse` to the JSON in `path`. Invalid content raises a UserError that names `path`."""
     try:
-        size = path.stat().st_size
-        message = f"file size is {size:,} bytes, above the limit of {megabytes:,} MB"
-        require_condition(size <= megabytes * 10**6, message)
+        parse_number(path.stat().st_size, int, "the file's size in bytes", 0, max_bytes)
         return parse(json.loads(path.read_bytes()))  # given bytes, json handles BOMs and UTF-16
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        message = str(error)
     except KeyError as error:
-        raise UserError(f"{path}: required key {error!s:.40} is missing") from None
+        message = f"required key {error!s:.40} is missing"
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        message = "empty, truncated or not in the expected JSON format"
-        raise UserError(f"{path}: {message} ({error})") from None
+        message = f"empty, truncated or invalid content: {error!s:.200}"
+    raise UserError(f"{str(path)!r}: {message}")
+
+
+def rename_file(source: Path, destination: Path) -> None:
+    """On Windows, a rename fails while a virus scanner has the file open, so retry for 1 s."""
+    for _ in range(10):
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, destination)
+        time.sleep(0.1)
+    os.replace(source, destination)
 
 
 def write_file(path: Path, content: str | bytes, required: bool = True) -> None:
     """Write a temporary file and rename it to `path`. This is *atomic*: a killed process leaves
-    either the old content or the new. A failure raises if `required`, and otherwise warns."""
-    if isinstance(content, str):
-        content = content.encode()
-    target = Path(os.path.realpath(path))  # a rename would replace a symbolic link itself
-    temporary_path = target.parent / f".{target.name}.tmp"
+    either the old content or the new. It replaces a link, and never changes the link's target.
+    A failure raises if `required`, and otherwise warns."""
+    temporary_path = path.parent / f".{path.name}.tmp"
     try:
-        if os.path.lexists(target) and not target.is_file():
-            raise OSError(0, "it is not a regular file")
-        with temporary_path.open("wb") as file:
-            file.write(content)
+        temporary_path.unlink(missing_ok=True)  # a killed process may have left one
+        with temporary_path.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary_path)
-        temporary_path.replace(target)
+        rename_file(temporary_path, path)
     except OSError as error:  # a full disk, or on Windows a CSV file that is open in a spreadsheet
         temporary_path.unlink(missing_ok=True)
-        message = f"cannot write {path} ({error.strerror})"
+        message = f"cannot write {str(path)!r} ({error.strerror})"
         if required:
             raise UserError(message) from error
         print_warning(f"{message}. The run continues.")
 
 
+def remove_link(path: Path) -> Path:
+    """Delete `path` if it is a symbolic link, which could lead into another run. Return `path`."""
+    if path.is_symlink():
+        path.unlink()
+    return path
+
+
 def create_run_directory(trainer: str) -> Path:
     """Create runs/`trainer`-N, for the smallest N from 1 that is unused."""
+    RUNS_DIRECTORY.mkdir(exist_ok=True)
     run_number = 1
     while True:
         directory = RUNS_DIRECTORY / f"{trainer}-{run_number}"
-        try:
+        with contextlib.suppress(FileExistsError):  # possibly created by a concurrent run
             directory.mkdir()
             return directory
-        except FileExistsError:  # possibly created by a concurrent run
-            run_number += 1
+        run_number += 1
 
 
 @contextlib.contextmanager
-def lock_directory(directory: Path) -> Iterator[None]:
+def lock_run_directory(directory: Path, is_new_run: bool = True) -> Iterator[None]:
     """Hold an exclusive lock on `directory`. The OS releases it on any exit of the process."""
-    with (directory / ".lock").open("ab") as file:
+    directory.mkdir(parents=True, exist_ok=True)
+    with remove_link(directory / ".lock").open("ab") as file:
         try:
             if sys.platform == "win32":
                 msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
@@ -2298,95 +1838,61 @@ def lock_directory(directory: Path) -> Iterator[None]:
             raise UserError(f"another process is training in {directory}: stop it first") from None
         except OSError as error:  # some cluster file systems do not support locks
             print_warning(f"{directory} cannot be locked ({error.strerror})")
+        run_files = {"checkpoint.json", "best_genome.json", "history.csv", "champions"}
+        if is_new_run and run_files & set(os.listdir(directory)):
+            raise UserError(
+                f"{directory} already contains a run: choose another --out, "
+                "or continue a NEAT run with --resume"
+            )
+        print(f"Training on {jax.devices()[0].device_kind}, saving to {directory}", flush=True)
         yield
 
 
-@contextlib.contextmanager
-def open_run_directory(
-    output_directory: Path | None,
-    trainer: str,
-    run_files: Iterable[str],
-    advice: str = "choose another --out",
-) -> Iterator[Path]:
-    """Lock and yield `output_directory` or a new directory. Reject one with any of `run_files`."""
-    (output_directory or RUNS_DIRECTORY).mkdir(parents=True, exist_ok=True)
-    directory = output_directory or create_run_directory(trainer)
-    with lock_directory(directory):
-        for name in run_files:
-            file_exists = (directory / name).exists()
-            require_condition(not file_exists, f"{directory} already contains a run: {advice}")
-        device = jax.devices()[0].device_kind
-        print(f"Training on {device}, saving to {escape_text(directory)}", flush=True)
-        yield directory
-
-
-def format_log_line(row: Mapping[str, Any]) -> str:
-    """Format one generation's history `row`. Scores are mean pipes per level.
-
-    >>> format_log_line({"generation": 7, "best_score": 31.27, "champion_genes": 12})
-    'gen   7  best 31.3  genes 12'
-    """
-    cells = []
-    for name, value in row.items():
-        if name == "generation":
-            cells.append(f"gen {value:3}")
-        elif name.endswith("_score"):
-            cells.append(f"{name.removesuffix('_score')} {value:4.1f}")
-        else:
-            last_word = name.split("_")[-1]
-            cells.append(f"{last_word} {value}")
-    return "  ".join(cells)
-
-
-def make_history_chart(history: History, y_label: str, *columns: str) -> Chart:
-    points_by_name = {}
-    for column in columns:
-        points_by_name[column] = [(row["generation"], row[column]) for row in history]
-    return Chart(y_label, make_curves(points_by_name))
-
-
-def save_history(directory: Path, history: History, *other_charts: Chart) -> None:
+def save_history(
+    directory: Path, history: Sequence[Mapping[str, Any]], **charts: list[str]
+) -> None:
+    """Write history.csv, and curve.svg with one chart per entry of `charts`: title=columns."""
     buffer = io.StringIO()
-    writer = csv.DictWriter(buffer, fieldnames=list(history[0]), lineterminator="\n")
+    writer = csv.DictWriter(buffer, fieldnames=history[0], lineterminator="\n")
     writer.writeheader()
     writer.writerows(history)
     write_file(directory / "history.csv", buffer.getvalue(), required=False)
-    score_chart = make_history_chart(history, "pipes", "champion_score", "mean_score")
-    svg = render_charts([score_chart, *other_charts], "generation")
-    write_file(directory / "curve.svg", svg, required=False)
+    columns = {name: [row[name] for row in history] for name in history[0]}
+    elements: list[str] = []
+    y = 40
+    for title, names in charts.items():
+        curves = {name: columns[name] for name in names}
+        title += " by generation"
+        elements += generate_chart_elements(title, columns["generation"], curves, y, height=185)
+        y += 260
+    write_file(directory / "curve.svg", format_svg(800, y - 40, elements), required=False)
 
 
 def evaluate_on_test_set(policy: Policy, params: Any, course: Course, directory: Path) -> None:
     seeds = [*TEST_SEEDS, *EXTENDED_TEST_SEEDS]  # one call for both sets, so one compilation
     results = evaluate(policy, params, course, seeds)
-    test_results = [result for result in results if result.seed in TEST_SEEDS]
-    report = build_report(test_results, course, TEST_FRAMES)
-    write_file(directory / "exam.json", json.dumps(report.data, indent=1))
-    print(f"\n{report.table}")
+    report = build_report(results[: len(TEST_SEEDS)], course, TEST_FRAMES)
+    write_file(directory / "exam.json", json.dumps(report, indent=1))
+    print("\n" + format_report(report, TEST_FRAMES))
 
-    scores = [result.pipes_cleared for result in results if result.seed in EXTENDED_TEST_SEEDS]
+    scores = [result.pipes_cleared for result in results[len(TEST_SEEDS) :]]
     standard_error = np.std(scores, ddof=1) / math.sqrt(len(scores))
     estimate = f"{fmean(scores):.1f} +- {standard_error:.1f} (standard error)"
-    print(f"On {len(scores):,} more levels, from {EXTENDED_TEST_SEEDS.start:,}: {estimate}")
+    print(f"On 1,000 more levels, from 3,000,000: {estimate}")
 
 
 # ── 13. Interactive play ──────────────────────────────────────────────────────────────────────────
 
 
-def play_episode(window: Window, course: Course, seed: int, scores: list[int]) -> int:
+def play_episode(window: Window, course: Course, seed: int, best_score: int) -> int:
     keys: list[int] = []
-
-    def is_flap_pressed(observation: Observation) -> bool:
-        return pygame.K_SPACE in keys
-
-    game = Game(course, seed, [is_flap_pressed])
-    legend = [f"last: {scores[-1]}    best: {max(scores)}"]
-    help_text = "space or click: flap    R: restart    Esc: quit"
+    game = Game(course, seed, [lambda observation: pygame.K_SPACE in keys])
     while window.is_open and game.get_alive_birds() and pygame.K_r not in keys:
         if game.frame > 0 or pygame.K_SPACE in keys:  # the episode starts at the first flap
             game.step()
-        image = render_game(game, legend)
-        draw_text(image, help_text, 26, bottomleft=(0, course.world.height))
+        image = render_game(game, [get_bird_color(0)])
+        draw_text(image, f"best: {best_score}", 56)
+        draw_text(image, "space or click: flap    R: restart    Esc: quit", 26, bottom=image.height)
         fps = course.world.fps if game.get_alive_birds() else 1  # show the death frame for 1 s
         keys = window.show_image(image, fps)
     return game.birds[0].score
@@ -2394,18 +1900,17 @@ def play_episode(window: Window, course: Course, seed: int, scores: list[int]) -
 
 @wrap_command()
 def main() -> None:
-    parser = Parser(description="Play Flappy Bird: space or a click flaps, R restarts, Esc quits.")
-    seed_help = "the level seed (default: random for each episode)"
-    parser.add_integer_argument("--seed", None, 0, MAX_SEED, seed_help)
-    arguments, course = parser.parse_with_course()
-    scores = [0]
-    with Window() as window:
+    parser = make_parser(description="Play Flappy Bird: space or a click flaps, and Esc quits.")
+    parser.add_argument("--seed", type=parse_integer, help="the level (default: a random one)")
+    add_course_flags(parser)
+    arguments = parser.parse_args()
+    course = select_course(arguments)
+    best_score = 0
+    with contextlib.closing(Window((course.world.width, course.world.height))) as window:
         while window.is_open:
-            seed = arguments.seed
-            if seed is None:
-                seed = random.randrange(TEST_SEEDS.start)
-            scores.append(play_episode(window, course, seed, scores))
-    print(f"Best score: {max(scores)}")
+            seed = random.randrange(TEST_SEEDS.start) if arguments.seed is None else arguments.seed
+            best_score = max(best_score, play_episode(window, course, seed, best_score))
+    print(f"Best score: {best_score}")
 
 
 if __name__ == "__main__":

@@ -29,21 +29,23 @@ Glossary
     task               what genomes run on: whole levels, or our short *segments* of them
 """
 
+import argparse
+import contextlib
 import glob
 import graphlib
+import itertools
 import json
 import math
 import os
-import re
 import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,10 +59,10 @@ from game import (
     Array,
     Numeric,
     UserError,
+    parse_choice,
+    parse_list,
     parse_number,
     parse_path,
-    require_condition,
-    require_list,
 )
 
 # ── 1. Settings ───────────────────────────────────────────────────────────────────────────────────
@@ -81,7 +83,7 @@ class Config:
     seed: int = define_setting(0, 0, game.MAX_SEED, "random seed, which determines the run")
     population: int = define_setting(100, 2, 20_000, "genomes per generation")
     course: str = field(default="article", metadata={"description": "level generator"})
-    # The first pipe is scored on frame 95, so no level may be shorter.
+    # The default world scores its first pipe on frame 95, so a shorter level has no score.
     max_frames: int = define_setting(game.TEST_FRAMES, 95, game.MAX_FRAMES, "frames per level")
     # These two have the article's names, in which "pg" stands for policy gradient.
     eval_seeds: tuple[int, ...] = define_setting((), 0, LAST_TRAINING_SEED, "selection levels")
@@ -104,7 +106,7 @@ class Config:
         default="drills", metadata={"description": '"drills" (segments) or "levels" (whole levels)'}
     )
     level_count: int = define_setting(512, 1, 8192, "number of selection levels")
-    drill_count: int = define_setting(256, 1, 8192, "segments on which each genome is evaluated")
+    drill_count: int = define_setting(256, 1, 8192, "segments per evaluation of a genome")
     focus: float = define_setting(
         0.9, 0, 1, "probability that a mid-level segment is where an elite died"
     )
@@ -115,11 +117,13 @@ class Config:
     updates: int = define_setting(48, 0, 2000, "gradient steps per learner and generation")
     batch_size: int = define_setting(96, 1, 2048, "segments or levels per update")
     temperature: float = define_setting(0.35, 0.001, 100, "scale of the exploration noise")
-    discount: float = define_setting(0.99, 0, 1, "discount factor per frame")
+    discount: float = define_setting(0.99, 0, 1, "discount factor per frame, on whole levels only")
     entropy: float = define_setting(0.0, 0, 10, "coefficient of the entropy bonus")
-    learning_rate: float = define_setting(0.01, 0, 10, "base learning rate")
+    learning_rate: float = define_setting(
+        0.01, 0, 10, "constant term of the learning rate; by default, head_start dominates"
+    )
     head_start: float = define_setting(
-        0.7, 0, 10, "extra learning rate, divided by sqrt(generation)"
+        0.7, 0, 10, "the learning rate is learning_rate + head_start / sqrt(generation)"
     )
     final_rate: float = define_setting(
         0.2, 0.001, 1, "ratio of an optimization's last learning rate to its first"
@@ -128,7 +132,8 @@ class Config:
     candidates: int = define_setting(512, 0, 4096, "nodes per candidate search; 0 disables it")
 
     def __post_init__(self) -> None:
-        check_config(self)
+        for name, value in vars(self).items():  # validate and convert each field (section 19)
+            vars(self)[name] = parse_setting(name, value)
 
 
 # A recipe is a preset of settings, for `--recipe article` or `Config(**RECIPES["article"])`.
@@ -167,18 +172,15 @@ RECIPES: dict[str, dict[str, Any]] = {
 # ── 2. The generation loop ────────────────────────────────────────────────────────────────────────
 
 
-def evolve(
-    start: "Config | Run", ancestor: "Genome | None" = None, task: "Task | None" = None
-) -> "Iterator[Run]":
+def evolve(start: "Config | Run", ancestor: "Genome | None" = None) -> "Iterator[Run]":
     """Yield the run after each generation. It starts from a Config, optionally with a saved genome
-    as its `ancestor`, or continues a Run. `task` is for a caller that has already compiled one."""
-    run = start if isinstance(start, Run) else start_run(start, ancestor)  # section 16
+    as its `ancestor`, or continues a Run."""
+    run = start_run(start, ancestor)  # section 16
     config = run.config
-    task = task or compile_task(config)  # sections 8 and 15
+    task = compile_task(config)  # sections 8 and 15
     run = reevaluate_elites(run, task)  # a loaded run has elites, but not their `final_states`
-    generations = range(run.generation + 1, config.generations + 1)
 
-    for generation in generations:
+    for generation in range(run.generation + 1, config.generations + 1):
         run = replace(run, generation=generation)  # a copy, with this field changed
         rng = np.random.default_rng([config.seed, generation])  # the same in a resumed run
         tracker = InnovationTracker(run.get_genomes())
@@ -207,8 +209,6 @@ def evolve(
 
         run = record_generation(run, all_species, hall_of_fame, outcomes)  # section 16
         yield run
-        if generation == generations[0]:  # once, and without delaying the first result
-            game.compare_engines(task.course)
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +227,7 @@ class Individual:
 type Species = list[Individual]  # the best first
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # the default `repr` would show every genome
 class Run:
     """The state that one generation passes to the next."""
 
@@ -244,14 +244,7 @@ class Run:
 
     def get_genomes(self) -> list["Genome"]:
         """Return every genome in a species or in the hall of fame."""
-        genomes = []
-        for individuals in [*self.species, self.hall_of_fame]:
-            genomes += get_genomes(individuals)
-        return genomes
-
-    def __repr__(self) -> str:  # a notebook would otherwise show every genome
-        score = self.champion.score if self.hall_of_fame else 0
-        return f"<Run at generation {self.generation}, with a champion of {score:.1f} pipes>"
+        return get_genomes(itertools.chain(*self.species, self.hall_of_fame))
 
 
 def get_genomes(individuals: Iterable[Individual]) -> list["Genome"]:
@@ -302,11 +295,11 @@ def measure_next_height(observation: game.Observation) -> Numeric:
 
 
 OBSERVATIONS = [  # the network's inputs; to add one, add a line
-    InputSpec("height", measure_height, offset=0, scale=8),
-    InputSpec("speed", lambda observation: observation.speed / 16, offset=0, scale=1),
-    InputSpec("gap", lambda observation: observation.gap / 800, offset=0.25, scale=16),
-    InputSpec("next_height", measure_next_height, offset=0, scale=3),
-    InputSpec("distance", lambda observation: observation.distance / 600, offset=0.2, scale=5),
+    InputSpec("height", measure_height, offset=0.0, scale=8.0),
+    InputSpec("speed", lambda observation: observation.speed / 16, offset=0.0, scale=1.0),
+    InputSpec("gap", lambda observation: observation.gap / 800, offset=0.25, scale=16.0),
+    InputSpec("next_height", measure_next_height, offset=0.0, scale=3.0),
+    InputSpec("distance", lambda observation: observation.distance / 600, offset=0.2, scale=5.0),
 ]
 
 type Node = int | str  # a hidden node is an integer ID, and any other node is a name
@@ -320,16 +313,13 @@ def is_hidden(node: Node) -> bool:
 
 
 class Rescaling(NamedTuple):
-    offset: float = 0
-    scale: float = 1
+    offset: float
+    scale: float
 
 
 def get_default_inputs() -> dict[str, Rescaling]:
     """Return a new genome's inputs. A loaded genome may have been trained with other rescalings."""
-    inputs = {}
-    for spec in OBSERVATIONS:
-        inputs[spec.name] = Rescaling(float(spec.offset), float(spec.scale))
-    return inputs
+    return {spec.name: Rescaling(spec.offset, spec.scale) for spec in OBSERVATIONS}
 
 
 def get_source_nodes() -> list[Node]:
@@ -380,14 +370,12 @@ class InnovationTracker:
     def __init__(self, genomes: Sequence[Genome]) -> None:
         self.innovation_numbers: dict[tuple[Node, Node], int] = {}  # by (src, dst)
         self.split_node_ids: dict[tuple[Node, Node, str], int] = {}  # by (src, dst, activation)
-        node_ids: list[int] = []
+        self.last_node_id = len(get_source_nodes())  # 0 to 6 are the inputs, bias and output
         for genome in genomes:
-            node_ids.extend(genome.hidden)
+            self.last_node_id = max([self.last_node_id, *genome.hidden])
             for innovation, gene in genome.genes.items():
                 self.innovation_numbers[gene.src, gene.dst] = innovation
         self.last_innovation_number = max(self.innovation_numbers.values(), default=-1)
-        output_id = len(get_source_nodes())  # 0 to 6 are reserved for the inputs, bias and output
-        self.last_node_id = max(node_ids, default=output_id)
 
     def get_innovation_number(self, src: Node, dst: Node) -> int:
         """Return the innovation number of src -> dst, allocating one if the connection is new."""
@@ -409,9 +397,7 @@ class InnovationTracker:
 
 
 def add_node(genome: Genome, node: int, activation: str) -> Genome:
-    hidden = dict(genome.hidden)
-    hidden[node] = activation
-    return replace(genome, hidden=hidden)
+    return replace(genome, hidden=genome.hidden | {node: activation})  # `|` merges two dicts
 
 
 def add_genes(genome: Genome, new_genes: list[Gene], tracker: InnovationTracker) -> Genome:
@@ -469,8 +455,7 @@ def get_active_genes(genome: Genome) -> dict[int, Gene]:
     """Return the genes that affect the output, sorted by innovation number."""
     required_nodes = find_upstream_nodes(genome.genes.values(), OUTPUT)
     active_genes = {}
-    for innovation in sorted(genome.genes):
-        gene = genome.genes[innovation]
+    for innovation, gene in sorted(genome.genes.items()):
         if gene.enabled and gene.dst in required_nodes:
             active_genes[innovation] = gene
     return active_genes
@@ -482,7 +467,8 @@ def get_active_genes(genome: Genome) -> dict[int, Gene]:
 # sources, so it visits them in *topological order*, in which each node follows all of its sources.
 
 # A hidden node applies one of these to the sum of weight * source over its incoming genes. To add
-# one, add a line that maps floats to floats: mutation, networks and the parser all read this table.
+# one, add a line that maps floats to floats, and name it in CANDIDATE_ACTIVATIONS (section 13) too:
+# by default nearly every node that survives comes from that search, and not from mutation.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "add": lambda x: x,  # the identity
     "multiply": lambda x: x,  # a special case: its argument is the terms' product, not their sum
@@ -509,7 +495,7 @@ def compute_node_values(genome: Genome, observation: game.Observation) -> dict[N
     """The forward pass: return each node's value for one observation. OUTPUT's is the logit."""
     values: dict[Node, float] = {BIAS: 1.0}
     for spec in OBSERVATIONS:
-        offset, scale = genome.inputs.get(spec.name, Rescaling())
+        offset, scale = genome.inputs[spec.name]
         values[spec.name] = float((spec.measure(observation) - offset) * scale)
 
     genes = get_enabled_genes(genome)
@@ -541,7 +527,7 @@ class Network:
     activation_mask: Array  # [rows, activations]: True for each hidden node's activation
     offset: Array  # [inputs]
     scale: Array  # [inputs]
-    course: str = field(metadata={"static": True})  # the default for `game.evaluate`
+    course: str = jax.tree.static()  # the default for `game.evaluate`
 
 
 def policy(network: Network, observation: game.Observation, unroll: bool = True) -> Array:
@@ -592,9 +578,8 @@ def build_network(genome: Genome, hidden_capacity: int) -> Network:
             activation_index = list(ACTIVATIONS).index(genome.hidden[node])
             activation_mask[row, activation_index] = True
 
-    rescalings = [genome.inputs.get(spec.name, Rescaling()) for spec in OBSERVATIONS]
-    offset = np.array([rescaling.offset for rescaling in rescalings], np.float32)
-    scale = np.array([rescaling.scale for rescaling in rescalings], np.float32)
+    rescalings = [genome.inputs[spec.name] for spec in OBSERVATIONS]
+    offset, scale = np.array(rescalings, np.float32).T
     return Network(weights, connection_mask, activation_mask, offset, scale, genome.course)
 
 
@@ -668,8 +653,6 @@ def split_connection(genome: Genome, tracker: InnovationTracker, rng: Generator)
     old_gene = sample_item(enabled_genes, rng)
     activation = sample_item(list(ACTIVATIONS), rng)
     node = tracker.get_split_node_id(old_gene, activation)
-    if node in genome.hidden:  # the genome has already made this split with the same `tracker`
-        return genome
     disabled_gene = old_gene._replace(enabled=False)
     incoming_gene = Gene(old_gene.src, node, 1.0)
     outgoing_gene = Gene(node, old_gene.dst, old_gene.weight)
@@ -828,7 +811,7 @@ class Episodes(NamedTuple):
 
 
 class Task:
-    own_settings = ["discount"]  # the settings that no other task reads
+    ignored_settings = ["drill_count", "focus", "alignment", "candidates"]
     compiled: "CompiledFunctions"  # set by `compile_task`
 
     def __init__(self, config: Config) -> None:
@@ -837,9 +820,10 @@ class Task:
         self.episode_frames = config.max_frames
         self.evaluation_env_count = len(config.eval_seeds) or config.level_count
         self.update_env_count = config.batch_size  # the episodes of one REINFORCE update
+        self.gradient_frame_count = config.batch_size * config.max_frames  # in its Batch
         self.update_count = config.updates  # the updates of one optimization
+        self.learner_count = min(config.population, config.clusters * config.learners)
         self.node_limit = config.max_hidden  # for a child
-        self.uses_level_count = not config.eval_seeds
         self.candidate_count = 0  # see section 13
 
     @cached_property  # computed on first use, and then stored
@@ -891,15 +875,15 @@ def evaluate_genomes(genomes: list[Genome], episodes: Episodes, task: Task) -> l
 
 def compute_episode_returns(task: Task, network: Network, episodes: Episodes) -> Array:
     """Run one network, without exploration noise. Return the return of each episode, [envs]."""
-    final_states = game.run_episodes(policy, network, episodes.levels, episodes.initial_states)
+    final_states = game.run_episodes(policy, network, *episodes)
     return task.compute_returns(final_states)
 
 
 def compute_fitness(genome: Genome, returns: Array, config: Config) -> float:
     """Of two genomes with the same mean of `returns`, the one with fewer genes is fitter."""
     mean_return = float(np.mean(returns, dtype=float))  # float64 reduces the rounding error
-    message = f"a genome's mean return is {mean_return}; expected a finite value: check the rewards"
-    require_condition(math.isfinite(mean_return), message)
+    if not math.isfinite(mean_return):
+        raise UserError(f"a mean return is {mean_return}; expected every reward to be finite")
     size_penalty = 1 + config.penalty * math.sqrt(len(genome.genes))
     if mean_return > 0:
         return mean_return / size_penalty
@@ -926,7 +910,7 @@ def speciate(population: list[Individual], count: int, rng: Generator) -> list[S
     """Partition `population` into at most `count` species."""
     genomes = get_genomes(population)
     sample_size = max(PAM_SAMPLE_SIZE, 2 * count)
-    permutation = rng.permutation(len(genomes)).tolist()
+    permutation = rng.permutation(len(genomes))
     sample = [genomes[index] for index in permutation[:sample_size]]
     medoid_indices = find_medoids(compute_distance_matrix(sample, sample), count)
     medoids = [sample[index] for index in medoid_indices]
@@ -939,10 +923,7 @@ def speciate(population: list[Individual], count: int, rng: Generator) -> list[S
 
 
 def compute_distance_matrix(rows: Sequence[Genome], columns: Sequence[Genome]) -> Array:
-    distances = []
-    for genome1 in rows:
-        distances.append([compute_compatibility_distance(genome1, genome2) for genome2 in columns])
-    return np.array(distances)
+    return np.array([[compute_compatibility_distance(a, b) for b in columns] for a in rows])
 
 
 def compute_compatibility_distance(genome1: Genome, genome2: Genome) -> float:
@@ -951,7 +932,7 @@ def compute_compatibility_distance(genome1: Genome, genome2: Genome) -> float:
 
     These two have three nodes. One gene is disjoint, and the matching gene's weights differ by 2:
 
-    >>> inputs = {"gap": Rescaling()}
+    >>> inputs = {"gap": Rescaling(offset=0, scale=1)}
     >>> genome1 = Genome({}, {0: Gene("gap", OUTPUT, 1.0)}, inputs)
     >>> genome2 = Genome({}, {0: Gene("gap", OUTPUT, 3.0), 1: Gene(BIAS, OUTPUT, 1.0)}, inputs)
     >>> round(compute_compatibility_distance(genome1, genome2), 2)  # 10 * 1/3 + 0.1 * 2
@@ -974,7 +955,7 @@ def compute_compatibility_distance(genome1: Genome, genome2: Genome) -> float:
 def find_medoids(distances: Array, count: int) -> list[int]:
     """Select `count` medoids by PAM, given the pairwise `distances` [points, points].
 
-    >>> points = np.array([0, 1, 2, 10, 11, 12])
+    >>> points = np.array([0.0, 1, 2, 10, 11, 12])
     >>> distances = abs(points[:, None] - points)
     >>> sorted(find_medoids(distances, 2))  # the middle point of each cluster
     [1, 4]
@@ -1000,9 +981,8 @@ def find_medoids(distances: Array, count: int) -> list[int]:
 
 def compute_medoid_costs(distances: Array, medoids: list[int]) -> Array:
     """Return, for each point, the cost of `medoids` with that point added."""
-    if not medoids:
-        return distances.sum(axis=1)
-    current_distances = distances[medoids].min(axis=0)  # [points]: to the nearest medoid
+    # The distance from each point to its nearest medoid, [points], is infinite if there is none.
+    current_distances = distances[medoids].min(axis=0, initial=np.inf)
     new_distances = np.minimum(distances, current_distances)  # [added medoid, points]
     return new_distances.sum(axis=1)
 
@@ -1014,16 +994,13 @@ def select_learners(all_species: list[Species], task: Task) -> list[Individual]:
     The article trains every genome. But gradients dominate the running time, and a budget divided
     among 100 genomes trains none of them well, so by default each species has one learner.
     """
+
+    def is_above_limit(individual: Individual) -> bool:
+        return len(individual.genome.hidden) > task.node_limit
+
     learners = []
     for species in all_species:
-        within_limit = []
-        above_limit = []
-        for individual in species:
-            if len(individual.genome.hidden) <= task.node_limit:
-                within_limit.append(individual)
-            else:
-                above_limit.append(individual)
-        priority_order = within_limit + above_limit
+        priority_order = sorted(species, key=is_above_limit)  # ties keep their order, by fitness
         learners += priority_order[: task.config.learners]
     return learners
 
@@ -1084,10 +1061,7 @@ def optimize_genomes(
     results = task.compiled.optimize_weights(learners, episodes, learning_rates, noise)
     all_weights, gradient_norms, last_batches = results
     report_nonfinite_values(gradient_norms, "a gradient", task)
-    trained = []
-    for genome, weights in zip(genomes, all_weights, strict=True):
-        trained.append(replace_weights(genome, weights))
-    return trained, last_batches
+    return list(map(replace_weights, genomes, all_weights)), last_batches
 
 
 def compute_learning_rates(update_count: int, run: Run) -> Array:
@@ -1113,11 +1087,10 @@ def optimize_weights(
 
     def run_update(carry: tuple[Network, Array], inputs: Any) -> tuple[Any, Any]:
         network, mean_square = carry
-        (levels, initial_states), learning_rate, noise_offset = inputs
+        (levels, states), learning_rate, noise_offset = inputs
 
         noise = jnp.roll(noise_table, -noise_offset, axis=0)
-        rollout = game.collect_trajectory(policy, network, levels, initial_states, noise)
-        final_states, trajectory = rollout
+        final_states, trajectory = game.collect_trajectory(policy, network, levels, states, noise)
         batch = task.make_batch(final_states, trajectory)
 
         # `jax.grad` differentiates a function by the chain rule: the "backprop" in Backprop NEAT.
@@ -1232,14 +1205,20 @@ def rank_species(
         best_learners.append(learners[0])
         all_others.append(sort_by_fitness(learners[1:] + non_learners))
     elites = evaluate_elites(get_genomes(best_learners), generation, task)
-    ranked = [[elite, *others] for elite, others in zip(elites, all_others, strict=True)]
-    return sorted(ranked, key=lambda species: species[0].fitness, reverse=True)
+    return sort_species([elite, *others] for elite, others in zip(elites, all_others, strict=True))
 
 
-def evaluate_elites(genomes: list[Genome], generation: int, task: Task) -> list[Individual]:
-    """Evaluate on the selection levels, which are fixed, so that generations are comparable."""
+def sort_species(all_species: Iterable[Species]) -> list[Species]:
+    return sorted(all_species, key=lambda species: species[0].fitness, reverse=True)
+
+
+def evaluate_elites(
+    genomes: list[Genome], generation: int, task: Task, levels: game.Level | None = None
+) -> list[Individual]:
+    """`levels` defaults to the selection levels, which are fixed, so generations are comparable."""
     networks = stack_networks(genomes, task.config)
-    all_states = task.compiled.run_episodes(networks, task.selection_levels)  # [genomes, levels]
+    levels = levels or task.selection_levels
+    all_states = task.compiled.run_episodes(networks, levels)  # [genomes, levels]
     elites = []
     for index, genome in enumerate(genomes):
         final_states = game.index_tree(all_states, index)
@@ -1288,7 +1267,7 @@ GROUP_SIZE = 8  # episodes per segment in an update
 class SegmentTask(Task):
     """The population is evaluated and trained on segments. Only elites run whole levels."""
 
-    own_settings = ["drill_count", "focus", "alignment", "candidates"]
+    ignored_settings = ["discount"]
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -1298,7 +1277,7 @@ class SegmentTask(Task):
         self.episode_frames = last_frame - world.count_frames_to_pass(1)
         self.evaluation_env_count = config.drill_count
         self.update_env_count = config.batch_size * GROUP_SIZE
-        self.uses_level_count |= config.pg_seed is None  # see `training_levels`
+        self.gradient_frame_count = self.update_env_count
         self.candidate_count = config.candidates
         if self.candidate_count > 0:  # see section 13
             self.node_limit -= 1
@@ -1376,15 +1355,11 @@ def find_death_locations(
 ) -> list[tuple[int, int]]:
     """Return the level index and the pipe index of each death of one of `elites` on `levels`."""
     if elites and levels is not task.selection_levels:
-        networks = stack_networks(get_genomes(elites), task.config)
-        population_states = task.compiled.run_episodes(networks, levels)
-        all_states = [game.index_tree(population_states, index) for index in range(len(elites))]
-    else:
-        all_states = [elite.final_states for elite in elites]
+        elites = evaluate_elites(get_genomes(elites), 0, task, levels)
     locations = []
-    for final_states in all_states:
-        for level_index in np.flatnonzero(~final_states.alive).tolist():
-            pipe = game.get_current_pipe(levels.world, int(final_states.frame[level_index]))
+    for elite in elites:
+        for level_index in np.flatnonzero(~elite.final_states.alive).tolist():
+            pipe = game.get_current_pipe(levels.world, int(elite.final_states.frame[level_index]))
             locations.append((level_index, pipe.index))
     return locations
 
@@ -1430,14 +1405,8 @@ def count_jump_frames(world: game.World) -> int:
     >>> count_jump_frames(game.NEATBIRD)
     13
     """
-    frame_count = 0
-    total_displacement = 0
-    for displacement in world.compute_displacements(flapped=True):
-        total_displacement += displacement
-        if total_displacement > 0:
-            break
-        frame_count += 1
-    return frame_count
+    total_displacements = world.compute_displacements(flapped=True).cumsum()
+    return int(np.sum(total_displacements <= 0))
 
 
 def count_segment_pipes(course: game.Course) -> int:
@@ -1459,10 +1428,11 @@ def count_segment_pipes(course: game.Course) -> int:
 
 
 def compute_segment_returns(world: game.World, states: game.EnvState, config: Config) -> Array:
-    """Return 1 for survival, plus two *reward shaping* terms: extra rewards that guide learning
-    (Ng, Harada and Russell, 1999). They are a fraction of the game's reward, and `alignment` for
-    ending pixel-aligned, dead or alive. Edit this to change the training objective on segments.
-    The game's reward has little weight here, although it selects the champion."""
+    """Return 1 for survival, plus two *reward shaping* terms: extra rewards that guide learning.
+    They are a fraction of the game's reward, and `alignment` for ending pixel-aligned, dead or
+    alive. Neither is potential-based (Ng, Harada and Russell, 1999), so they can change which
+    policy is best. Edit this to change the training objective on segments. The game's reward has
+    little weight here, although it selects the champion."""
     survival_reward = jnp.where(states.alive, 1.0, 0.0)
     alignment_reward = jnp.where(is_pixel_aligned(world, states.y), config.alignment, 0.0)
     return survival_reward + SHAPING_COEFFICIENT * states.episode_return + alignment_reward
@@ -1534,7 +1504,8 @@ def sample_frames(sampling_weights: Array, count: int) -> tuple[Array, Array, Ar
 
     # Rounding, or a total of 0, can select a weight of 0. Its importance weight is then 0 too.
     selected = sampling_weights[frames, envs]
-    return frames, envs, total / (count * jnp.where(selected > 0, selected, jnp.inf))
+    divisors = count * jnp.where(selected > 0, selected, 1)
+    return frames, envs, jnp.sign(selected) * total / divisors
 
 
 # ── 13. Candidate search (ours) ───────────────────────────────────────────────────────────────────
@@ -1571,7 +1542,7 @@ def run_candidate_search(
     report_nonfinite_values(correlations, "a candidate's correlation", task)
     new_genomes = []
     for index, genome in enumerate(genomes):
-        has_valid_candidate = np.isfinite(np.asarray(correlations[index])).any()
+        has_valid_candidate = np.isfinite(correlations[index]).any()
         if has_valid_candidate and len(genome.hidden) <= task.node_limit:
             genome = install_candidate(genome, game.index_tree(best_candidates, index), tracker)
         new_genomes.append(genome)
@@ -1702,45 +1673,33 @@ def activate_node(row: NodeRow, values: Array) -> Array:
         if name == "multiply":
             # Mask other nodes' factors: an overflowing product has a NaN gradient, even if unused.
             factor_mask = row.connection_mask & row.activation_mask[index]
-            masked_row = row._replace(connection_mask=factor_mask)
-            preactivation = compute_weighted_product(masked_row, values)
+            terms = row.weights[:, None] * values
+            factors = jnp.where(factor_mask[:, None], terms, 1)  # an absent gene is 1, not 0
+            # A CPU rarely runs this, and compiles it faster without unrolling.
+            preactivation = reduce_in_order(
+                jnp.multiply, factors, 16 if game.is_gpu_backend() else 1
+            )
         return jnp.where(row.activation_mask[index], ACTIVATIONS[name](preactivation), value)
 
-    def skip_activation(value: Array) -> Array:
-        return value
-
     # A hidden node uses one activation, and the output none. Other iterations leave `value` as is.
-    value = compute_weighted_sum(row, values)
+    value = reduce_in_order(jnp.add, row.weights[:, None] * values, unroll=16)
     for index, name in enumerate(ACTIVATIONS):
         is_used = game.is_gpu_backend() or row.chunk_activation_mask[index]
         # `lax.cond(condition, f, g, x)` is a compiled `f(x) if condition else g(x)`.
-        value = lax.cond(is_used, partial(apply_activation, index, name), skip_activation, value)
+        value = lax.cond(is_used, partial(apply_activation, index, name), lambda x: x, value)
     return value.clip(-1e38, 1e38)  # because other rows multiply it by 0, and 0 * inf is NaN
 
 
-def compute_weighted_sum(row: NodeRow, values: Array) -> Array:
-    """Compute `row.weights @ values` as a loop. The summation order of `@` depends on the number
-    of environments, so rounding would occasionally make a replay differ from the scored episode."""
+def reduce_in_order(operation: Any, terms: Array, unroll: int) -> Array:
+    """Add or multiply `terms` [columns, envs] in a loop. The order of `@` depends on the number of
+    environments, so rounding would occasionally make a replay differ from the scored episode."""
 
-    def add_term(total: jax.Array, term: Array) -> tuple[jax.Array, None]:
-        return total + term, None  # `lax.scan` would stack a second result
+    def apply_term(total: jax.Array, term: Array) -> tuple[jax.Array, None]:
+        return operation(total, term), None  # `lax.scan` would stack a second result
 
-    terms = row.weights[:, None] * values  # [columns, envs]
-    total, _ = lax.scan(add_term, jnp.zeros_like(values[0]), terms, unroll=16)  # 16 terms at a time
+    initial = jnp.full_like(terms[0], operation.identity)  # 0 for a sum, and 1 for a product
+    total, _ = lax.scan(apply_term, initial, terms, unroll=unroll)
     return total
-
-
-def compute_weighted_product(row: NodeRow, values: Array) -> Array:
-    """Compute the product of the node's terms, also in a fixed order."""
-
-    def apply_factor(product: jax.Array, factor: Array) -> tuple[jax.Array, None]:
-        return product * factor, None
-
-    terms = row.weights[:, None] * values
-    factors = jnp.where(row.connection_mask[:, None], terms, 1)  # an absent gene is 1, not 0
-    unroll = 16 if game.is_gpu_backend() else 1  # a CPU rarely runs this, and 1 compiles faster
-    product, _ = lax.scan(apply_factor, jnp.ones_like(values[0]), factors, unroll=unroll)
-    return product
 
 
 @jax.custom_batching.custom_vmap
@@ -1760,8 +1719,7 @@ def merge_activation_masks(mask: Array) -> Array:
 def merge_mapped_activation_masks(
     axis_size: int, is_mapped: list[bool], masks: jax.Array
 ) -> tuple[Array, bool]:
-    merged_mask = masks.any(axis=0)
-    return merged_mask, False  # False tells JAX that the result has no [networks] axis
+    return masks.any(axis=0), False  # False tells JAX that the result has no [networks] axis
 
 
 def approximate_sine(x: Array) -> Array:
@@ -1784,7 +1742,45 @@ def approximate_sine(x: Array) -> Array:
 CHUNK_SIZE = 16  # genomes per vmap on a CPU; with more, `activate_node` skips fewer activations
 CHUNK_ENVS = 2048  # a limit on their environments in total, so that they fit in the CPU's cache
 LEARNER_CHUNK_ENVS = 4  # the same for learners, which store every frame of their episodes
-MAX_MEMORY_BYTES = 4 * 10**9  # for the arrays of one step of the generation loop, on a CPU
+MAX_MEMORY_BYTES = 4e9  # on a CPU
+
+
+def get_memory_limit() -> float:
+    gpu_statistics = jax.devices()[0].memory_stats() or {}
+    return gpu_statistics.get("bytes_limit", MAX_MEMORY_BYTES)
+
+
+def estimate_learner_memory(task: Task) -> int:
+    """Return the bytes that one learner needs for its trajectory, gradient and candidates."""
+    episode_bytes = 60 * (task.episode_frames + task.candidate_count + task.update_count)
+    frame_bytes = 5 * (task.config.max_hidden + 8) ** 2  # each row stores every column's value
+    return episode_bytes * task.update_env_count + frame_bytes * task.gradient_frame_count
+
+
+def check_memory(run: Run) -> None:
+    """Reject settings that need more memory than the limit, even with one learner at a time. Each
+    constant is an item's size in bytes with its copies, rounded up from measured peaks."""
+    config = run.config
+    task = TASKS[config.episodes](config)
+    gene_count = 6 * (config.max_hidden + 1)  # a typical count for an evolved genome
+    if run.hall_of_fame:
+        gene_count = max(gene_count, len(run.champion.genome.genes))
+    genome_bytes = 800 * gene_count + 12 * task.evaluation_env_count
+    episode_bytes = 200 + task.episode_frames // 3  # a level takes about 1/3 byte per frame
+    bytes_by_settings = {
+        "population, max_hidden or drill_count": config.population * genome_bytes,
+        "level_count or max_frames": config.level_count * config.max_frames // 3,
+        "updates or batch_size": task.update_count * task.update_env_count * episode_bytes,
+        "learners": task.learner_count * 300 * (task.update_env_count + task.candidate_count),
+        "batch_size, max_frames, max_hidden or candidates": estimate_learner_memory(task),
+    }
+    total = sum(bytes_by_settings.values())
+    largest = max(bytes_by_settings, key=bytes_by_settings.get)  # type: ignore[arg-type]
+    if total > get_memory_limit():
+        raise UserError(
+            f"these settings need {total / 1e9:,.1f} GB of memory; expected at most "
+            f"{get_memory_limit() / 1e9:.0f} GB: lower {largest}"
+        )
 
 
 class CompiledFunctions:
@@ -1793,102 +1789,47 @@ class CompiledFunctions:
 
     def __init__(self, task: Task) -> None:
         config = task.config
-        elite_count = min(config.population, config.clusters)
-        learner_count = min(config.population, config.clusters * config.learners)
         chunk_size = int(np.clip(CHUNK_ENVS // task.evaluation_env_count, 1, CHUNK_SIZE))
         learner_chunk_size = max(1, LEARNER_CHUNK_ENVS // task.update_env_count)
-        self.compute_episode_returns = game.PopulationFunction(
+        # Only as many learners as fit in memory train in parallel, whatever the number of cores.
+        capacity = get_memory_limit() / 2 / estimate_learner_memory(task)
+        learner_count = int(np.clip(capacity, 1, task.learner_count))
+        self.compute_episode_returns = game.compile_for_population(
             partial(compute_episode_returns, task), config.population, chunk_size
         )
-        self.optimize_weights = game.PopulationFunction(
+        self.optimize_weights = game.compile_for_population(
             partial(optimize_weights, task), learner_count, learner_chunk_size
         )
-        self.select_best_candidate = game.PopulationFunction(
+        self.select_best_candidate = game.compile_for_population(
             select_best_candidate, learner_count, cpu_chunk_size=1
         )
-        self.run_episodes = game.PopulationFunction(
-            partial(game.run_episodes, policy), elite_count, cpu_chunk_size=1
+        self.run_episodes = game.compile_for_population(
+            partial(game.run_episodes, policy), config.clusters, cpu_chunk_size=1
         )
-        self.warnings: set[str] = set()  # the messages already printed
+        self.print_warning_once = cache(game.print_warning)
 
 
 def compile_task(config: Config) -> Task:
-    """Return the task of `config`, with its functions compiled in parallel for the largest genome.
-    Reject settings with which one of them would need too much memory."""
-    for name in CANDIDATE_ACTIVATIONS:
-        message = f"CANDIDATE_ACTIVATIONS contains {name!r}; expected one of {list(ACTIVATIONS)}"
-        require_condition(name in ACTIVATIONS, message)
+    """Return the task of `config`. JAX compiles a function at its first call, which takes seconds,
+    so this runs a generation's steps in parallel, on one genome, and discards their results."""
     task = TASKS[config.episodes](config)
     task.compiled = CompiledFunctions(task)
-    with ThreadPoolExecutor(game.THREAD_COUNT) as pool:
-        measurements = []
-        for function, arguments, names in describe_calls(task):
-            measurements.append((pool.submit(function.measure_memory, *arguments), names))
-    limit = game.get_device_memory() or MAX_MEMORY_BYTES
-    for measurement, names in measurements:
-        byte_count = measurement.result()
-        settings = [f"{name}={getattr(config, name)}" for name in [*names, "max_hidden"]]
-        message = f"these settings need {byte_count / 1e9:,.1f} GB of memory; expected at most "
-        message += f"{limit / 1e9:,.0f} GB: lower one of {', '.join(settings)}"
-        require_condition(byte_count <= limit, message)
+    genomes = [Genome({}, {}, course=config.course)]
+    empty_run = Run(config, generation=1)
+    rng = np.random.default_rng(0)
+    episodes = task.sample_evaluation_episodes(empty_run, rng)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(evaluate_genomes, genomes, episodes, task)
+        pool.submit(evaluate_elites, genomes, 0, task)
+        task.train_genomes(genomes, empty_run, InnovationTracker(genomes), rng)
     return task
 
 
-def describe_calls(task: Task) -> Iterator[tuple[game.PopulationFunction, Any, list[str]]]:
-    """Yield each compiled function that a generation calls, example arguments that have the real
-    shapes but take no memory, and the settings that determine those shapes."""
-    config = task.config
-    compiled = task.compiled
-    network = build_network(Genome({}, {}, course=config.course), config.max_hidden)
-    small_config = replace(config, level_count=1, eval_seeds=(), drill_count=1)
-    small_task = type(task)(small_config)
-    small_run = Run(small_config)
-    rng = np.random.default_rng(0)
-
-    def resize_envs[T](tree: T, *counts: int) -> T:
-        def resize_array(array: Array) -> Array:
-            return game.broadcast_tree(array[0], *counts) if array.ndim else array
-
-        return jax.tree.map(resize_array, tree)
-
-    zero = np.zeros((), np.float32)
-    update_count = task.update_count
-    env_count = task.update_env_count
-    if update_count > 0:
-        episodes = small_task.sample_training_episodes(GROUP_SIZE, small_run, rng)
-        episodes = resize_envs(episodes, update_count, env_count)
-        learner = (network, np.zeros(update_count, int))
-        noise = game.broadcast_tree(zero, task.episode_frames, env_count)
-        names = ["batch_size", "updates", "learners", "clusters", "max_frames"]
-        yield compiled.optimize_weights, (learner, episodes, np.zeros(update_count), noise), names
-
-    episodes = small_task.sample_evaluation_episodes(small_run, rng)
-    episodes = resize_envs(episodes, task.evaluation_env_count)
-    names = ["population", "drill_count", "level_count", "max_frames"]
-    yield compiled.compute_episode_returns, (network, episodes), names
-
-    level_count = config.level_count if task.uses_level_count else 0
-    level_count = max(level_count, len(config.eval_seeds))
-    levels = resize_envs(small_task.selection_levels, level_count)
-    yield compiled.run_episodes, (network, levels), ["level_count", "max_frames", "clusters"]
-
-    if task.candidate_count > 0:
-        observation = game.Observation._make(zero for _ in game.Observation._fields)
-        frame = Batch(observation, np.array(False), zero, zero)
-        frame_count = min(update_count, RETAINED_BATCH_COUNT) * env_count
-        batch = game.broadcast_tree(frame, frame_count)
-        candidates = np.zeros((task.candidate_count, len(OBSERVATIONS)))
-        names = ["candidates", "batch_size", "learners", "clusters"]
-        yield compiled.select_best_candidate, [(network, batch, candidates)], names
-
-
-def report_nonfinite_values(values: Array, name: str, task: Task) -> None:
-    """Warn, once per message, if an edit causes NaNs or infinities in `values` [learners, ...]."""
-    invalid = [row for row in np.asarray(values) if not np.isfinite(row).all()]
-    message = f"{name} was not finite for {len(invalid)} of {len(values)} learners, and was ignored"
-    if invalid and message not in task.compiled.warnings:
-        task.compiled.warnings.add(message)
-        game.print_warning(f"{message}. Set JAX_DEBUG_NANS=1 to find the source line.")
+def report_nonfinite_values(values: Any, name: str, task: Task) -> None:
+    if not np.isfinite(values).all():  # as after an edit that divides by 0
+        task.compiled.print_warning_once(
+            f"{name} was not finite, and was ignored. Set JAX_DEBUG_NANS=1 to find the line."
+        )
 
 
 # ── 16. Runs ──────────────────────────────────────────────────────────────────────────────────────
@@ -1913,6 +1854,13 @@ class HistoryRow(NamedTuple):
     reverted: int  # learners that were rolled back
 
 
+LOG_TEMPLATE = (
+    "gen {generation:3}  best {best_score:4.1f}  mean {mean_score:4.1f}  "
+    "champion {champion_score:4.1f}  hidden {champion_hidden}  genes {champion_genes}  "
+    "sizes {cluster_sizes}  accepted {accepted}  reverted {reverted}"
+)
+
+
 def record_generation(
     run: Run, all_species: list[Species], hall_of_fame: list[Individual], outcomes: Outcomes
 ) -> Run:
@@ -1934,16 +1882,21 @@ def record_generation(
     return replace(run, species=all_species, hall_of_fame=hall_of_fame, history=[*run.history, row])
 
 
-def start_run(config: Config, ancestor: Genome | None = None) -> Run:
-    """Return a run with no history. Any `ancestor` is every species' elite, and the champion."""
-    if ancestor is None:
-        return Run(config)
-    ancestor = normalize_input_scales(ancestor)
-    ancestor = rescale_output_weights(ancestor)
-    ancestor = replace(ancestor, course=config.course)
-    elite = Individual(ancestor, fitness=0.0)  # until `evolve` evaluates it
-    species = [[elite]] * min(config.clusters, config.population)
-    return prepare_loaded_run(Run(config, species=species, hall_of_fame=[elite], age=TRAINED_AGE))
+def start_run(start: Config | Run, ancestor: Genome | None = None) -> Run:
+    """Return a run with no history, unless `start` is already a Run. Any `ancestor` is every
+    species' elite, and the champion."""
+    if isinstance(start, Run):
+        if ancestor:
+            raise UserError("a Run already has its genomes; expected a Config with an ancestor")
+        return start
+    run = Run(start)
+    if ancestor:
+        ancestor = rescale_output_weights(normalize_input_scales(ancestor))
+        elite = Individual(replace(ancestor, course=start.course), fitness=0)  # until evaluated
+        species = [[elite]] * min(start.clusters, start.population)
+        run = prepare_loaded_run(Run(start, 0, species, [elite], TRAINED_AGE))
+    check_memory(run)
+    return run
 
 
 def normalize_input_scales(genome: Genome) -> Genome:
@@ -1951,7 +1904,7 @@ def normalize_input_scales(genome: Genome) -> Genome:
     inputs = {}
     factors: dict[Node, float] = {}  # which keep weight * input unchanged
     for name, default in get_default_inputs().items():
-        rescaling = genome.inputs.get(name, default)
+        rescaling = genome.inputs[name]
         inputs[name] = Rescaling(rescaling.offset, default.scale)
         factors[name] = rescaling.scale / default.scale
     genome = map_weights(genome, lambda gene: gene.weight * factors.get(gene.src, 1))
@@ -1963,7 +1916,7 @@ def rescale_output_weights(genome: Genome) -> Genome:
     of the article's genomes are so small that our exploration noise would dominate them."""
     magnitudes = [abs(gene.weight) for gene in genome.genes.values() if gene.dst == OUTPUT]
     max_magnitude = max(magnitudes, default=0)
-    if max_magnitude == 0 or max_magnitude >= 1:
+    if not 0 < max_magnitude < 1:
         return genome
     factor = TRAINED_OUTPUT_WEIGHT / max_magnitude
     return map_weights(genome, lambda gene: gene.weight * (factor if gene.dst == OUTPUT else 1))
@@ -1971,29 +1924,18 @@ def rescale_output_weights(genome: Genome) -> Genome:
 
 def prepare_loaded_run(run: Run) -> Run:
     """Check that loaded genomes can reproduce, and raise `max_hidden` to fit the largest."""
-    genomes = run.get_genomes()
-    check_innovations(genomes)
     max_hidden = run.config.max_hidden
-    for genome in genomes:
+    tracker = InnovationTracker(run.get_genomes())
+    connections = {number: pair for pair, number in tracker.innovation_numbers.items()}
+    for genome in run.get_genomes():
         max_hidden = max(max_hidden, len(genome.hidden))
-    return replace(run, config=replace(run.config, max_hidden=max_hidden))
-
-
-def check_innovations(genomes: list[Genome]) -> None:
-    """Crossover assumes one innovation number per connection, which a file may violate."""
-    expectation = "crossover requires one innovation number per connection"
-    connections: dict[int, tuple[Node, Node]] = {}
-    for genome in genomes:
         for innovation, gene in genome.genes.items():
-            connection = (gene.src, gene.dst)
-            if innovation in connections:
-                previous = connections[innovation]
-                message = f"innovation {innovation} is both {previous} and {connection}"
-                require_condition(previous == connection, f"{message}; {expectation}")
-            connections[innovation] = connection
-    distinct = set(connections.values())
-    message = f"{len(distinct)} connections have {len(connections)} innovation numbers"
-    require_condition(len(distinct) == len(connections), f"{message}; {expectation}")
+            if connections.get(innovation) != (gene.src, gene.dst):
+                raise UserError(
+                    f"innovation {innovation} conflicts with another gene; "
+                    "crossover requires one innovation number per connection"
+                )
+    return replace(run, config=replace(run.config, max_hidden=max_hidden))
 
 
 def reevaluate_elites(run: Run, task: Task) -> Run:
@@ -2019,35 +1961,29 @@ STANDARD_INPUTS = ["height", "speed", "gap", "next_height", "distance"]  # defau
 
 def get_node_kind(node: Node) -> str:
     """Return the node's "kind" value in a genome file."""
-    if is_hidden(node):
-        return "hidden"
-    if node == BIAS:
-        return "bias"
-    if node == OUTPUT:
-        return "output"
-    return "input"
+    kinds: dict[Node, str] = {BIAS: "bias", OUTPUT: "output"}
+    return "hidden" if is_hidden(node) else kinds.get(node, "input")
 
 
 def serialize_genome(genome: Genome, **metadata: float) -> dict[str, Any]:
     """In a file every node has an integer ID: first the inputs, then the bias and the output."""
-    named_nodes = [*genome.inputs, BIAS, OUTPUT]
-    node_ids: dict[Node, int] = {node: node_id for node_id, node in enumerate(named_nodes)}
-    for node in genome.hidden:
-        node_ids[node] = node
+    node_ids = {}
+    for index, node in enumerate([*genome.inputs, BIAS, OUTPUT, *genome.hidden]):
+        node_ids[node] = node if is_hidden(node) else index
     nodes = []
     for node, node_id in node_ids.items():
-        activation = genome.hidden.get(node)
-        nodes.append({"id": node_id, "kind": get_node_kind(node), "activation": activation})
+        nodes.append(dict(id=node_id, kind=get_node_kind(node), activation=genome.hidden.get(node)))
     connections = []
-    for innovation, gene in genome.genes.items():
-        connection = {
-            "innovation": innovation,
-            "src": node_ids[gene.src],
-            "dst": node_ids[gene.dst],
-            "weight": gene.weight,
-            "enabled": gene.enabled,
-        }
-        connections.append(connection)
+    for innovation, (src, dst, weight, enabled) in genome.genes.items():
+        connections.append(
+            dict(
+                innovation=innovation,
+                src=node_ids[src],
+                dst=node_ids[dst],
+                weight=weight,
+                enabled=enabled,
+            )
+        )
     return {
         "version": VERSION,
         **metadata,
@@ -2062,106 +1998,69 @@ def serialize_genome(genome: Genome, **metadata: float) -> dict[str, Any]:
     }
 
 
-def parse_numbers(data: dict[str, Any], key: str, default: list[int]) -> list[float]:
-    values = require_list(data.get(key, default), key)
-    return [parse_number(value, float, key) for value in values]
-
-
 def parse_inputs(data: dict[str, Any]) -> dict[str, Rescaling]:
     count = parse_number(data["input_count"], int, "input_count", 1, MAX_NODES)
-    known_names = list(get_default_inputs())
-    default_names = STANDARD_INPUTS + known_names[len(STANDARD_INPUTS) :]  # then any added inputs
-    names = require_list(data.get("input_names", default_names[:count]), "input_names")
-    offsets = parse_numbers(data, "input_offset", default=[0] * count)
-    scales = parse_numbers(data, "input_scale", default=[1] * count)
-    for name in names:
-        message = f"input {name!r:.40} is not in OBSERVATIONS; expected one of {known_names}"
-        require_condition(name in known_names, message)
-    lengths = {
-        "input_names": len(names),
-        "input_names without duplicates": len(set(names)),
-        "input_offset": len(offsets),
-        "input_scale": len(scales),
-    }
-    for key, length in lengths.items():
-        message = f"input_count is {count}, but {key} has length {length}; expected {count}"
-        require_condition(length == count, message)
+
+    def get_list(key: str, default: list[Any]) -> list[Any]:
+        return parse_list(data.get(key, default), key, count)
+
     inputs = {}
-    for name, offset, scale in zip(names, offsets, scales, strict=True):
-        inputs[name] = Rescaling(offset, scale)
+    for name, offset, scale in zip(
+        get_list("input_names", STANDARD_INPUTS[:count]),
+        get_list("input_offset", [0] * count),
+        get_list("input_scale", [1] * count),
+        strict=True,
+    ):
+        parse_choice(name, get_default_inputs(), "an input, as in OBSERVATIONS,")
+        inputs[name] = Rescaling(
+            parse_number(offset, float, "input_offset"), parse_number(scale, float, "input_scale")
+        )
     return inputs
 
 
-def parse_nodes(entries: Any, inputs: list[str]) -> tuple[dict[int, Node], dict[Node, str]]:
+def parse_nodes(entries: Any, inputs: Collection[str]) -> tuple[dict[int, Node], dict[Node, str]]:
     """Return the node for each ID in the file, and the activation of each hidden node."""
-    named_nodes = dict(enumerate([*inputs, BIAS, OUTPUT]))
+    parse_number(len(entries), int, "the number of nodes", 0, MAX_NODES)
+    nodes: dict[int, Node] = dict(enumerate([*inputs, BIAS, OUTPUT]))
     # If OBSERVATIONS has more inputs than the file, hidden IDs are shifted to avoid collisions.
     id_offset = len(OBSERVATIONS) - len(inputs)
-    nodes: dict[int, Node] = {}
     hidden = {}
     for entry in entries:
         node_id = parse_number(entry["id"], int, "a node's id", 0)
-        message = f"node {node_id} is a duplicate; expected a unique id"
-        require_condition(node_id not in nodes, message)
-        node = named_nodes.get(node_id, node_id + id_offset)
-        nodes[node_id] = node
-        kind = get_node_kind(node)
-        message = f"node {node_id} has kind {entry.get('kind')!r:.40}; expected {kind!r}"
-        require_condition(entry.get("kind") == kind, message)
-        activation = entry.get("activation")
-        message = f"node {node_id} has activation {activation!r:.40}"
+        node = nodes.setdefault(node_id, node_id + id_offset)
+        parse_choice(entry["kind"], [get_node_kind(node)], f"node {node_id}'s kind")
+        choices = ACTIVATIONS if is_hidden(node) else [None, "add"]
+        activation = parse_choice(entry.get("activation"), choices, f"node {node_id}'s activation")
         if is_hidden(node):
-            names = list(ACTIVATIONS)
-            require_condition(activation in names, f"{message}; expected one of {names}")
             hidden[node] = activation
-        else:
-            require_condition(activation in (None, "add"), f"{message}; expected null or 'add'")
-    missing_ids = [node_id for node_id in named_nodes if node_id not in nodes]
-    message = f"missing nodes {missing_ids}; expected every id from 0 to {len(named_nodes) - 1}"
-    require_condition(not missing_ids, message)
+    parse_list(entries, "nodes, with none missing or duplicated,", len(nodes))
     return nodes, hidden
 
 
 def parse_genes(entries: Any, nodes: dict[int, Node]) -> dict[int, Gene]:
+    destinations = {key: node for key, node in nodes.items() if is_hidden(node) or node == OUTPUT}
     genes = {}
-    for entry in require_list(entries, "connections"):
+    for entry in parse_list(entries, "connections"):
         innovation = parse_number(entry["innovation"], int, "innovation")
-        name = f"connection {innovation}"
-        for key in ("src", "dst", "weight", "enabled"):
-            require_condition(key in entry, f"{name} has no '{key}', which is a required key")
-        src = parse_number(entry["src"], int, f"{name}'s src")
-        dst = parse_number(entry["dst"], int, f"{name}'s dst")
-        message = f"{name} is a duplicate; expected a unique innovation number"
-        require_condition(innovation not in genes, message)
-        message = f"{name} has src {src} and dst {dst}; expected both to be ids in nodes"
-        require_condition(src in nodes and dst in nodes, message)
-        dst_kind = get_node_kind(nodes[dst])
-        message = f"{name}'s dst is {dst}, an input or the bias; expected a hidden or output node"
-        require_condition(dst_kind in ("hidden", "output"), message)
-        enabled = entry["enabled"]
-        message = f"{name}: enabled must be true or false, not {enabled!r:.40}"
-        require_condition(isinstance(enabled, bool), message)
-        weight = parse_number(entry["weight"], float, f"{name}'s weight")
-        genes[innovation] = Gene(nodes[src], nodes[dst], weight, enabled)
+        name = f"connection {innovation}'s "
+        if innovation in genes:
+            raise UserError(name + "innovation number is a duplicate; expected a unique one")
+        genes[innovation] = Gene(
+            src=nodes[parse_choice(entry["src"], nodes, name + "src")],
+            dst=nodes[parse_choice(entry["dst"], destinations, name + "dst")],
+            weight=parse_number(entry["weight"], float, name + "weight"),
+            enabled=parse_choice(entry["enabled"], [True, False], name + "enabled"),
+        )
     return genes
 
 
 def check_topology(genome: Genome) -> None:
-    enabled_genes = get_enabled_genes(genome)
-    try:
-        sort_nodes_topologically(enabled_genes)
-    except graphlib.CycleError as error:
-        cycle = error.args[1]
-        message = f"enabled connections form the cycle {cycle!s:.80}; expected an acyclic graph"
-        raise UserError(message) from None
+    genes = get_enabled_genes(genome)
+    sort_nodes_topologically(genes)  # raises an error that lists the nodes of any cycle
     # Two genes between the same nodes share one matrix entry, which can represent only their sum.
-    factors = set()
-    for gene in enabled_genes:
-        if genome.hidden.get(gene.dst) == "multiply":
-            factor = (gene.src, gene.dst)
-            message = f"multiply node {gene.dst} reads node {gene.src} twice; expected at most once"
-            require_condition(factor not in factors, message)
-            factors.add(factor)
+    factors = [gene[:2] for gene in genes if genome.hidden.get(gene.dst) == "multiply"]
+    if len(set(factors)) < len(factors):
+        raise UserError("a multiply node reads one node twice; expected at most once")
 
 
 def migrate_gaussians(genome: Genome) -> Genome:
@@ -2176,21 +2075,17 @@ def migrate_gaussians(genome: Genome) -> Genome:
 
 def parse_genome(data: Any) -> Genome:
     version = parse_number(data["version"], int, "version", 1, VERSION)
-    message = "expected a NEAT genome, not a GA champion: use ga_baseline.py --replay"
-    require_condition(data.get("trainer") != "ga", message)
-    message = "expected a genome, not a run's checkpoint: use its best_genome.json, or --resume"
-    require_condition("hall" not in data, message)
-    message = f"output_count must be 1, not {data['output_count']!r:.40}"
-    require_condition(data["output_count"] == 1, message)
-    node_entries = require_list(data["nodes"], "nodes")
-    message = f"nodes has {len(node_entries):,} entries; the limit is {MAX_NODES:,}"
-    require_condition(len(node_entries) <= MAX_NODES, message)
+    if "nodes" not in data:
+        raise UserError(
+            "expected a NEAT genome, which has the key 'nodes'. A GA champion is for "
+            "ga_baseline.py --replay, and a run's checkpoint is for --resume"
+        )
+    parse_choice(data["output_count"], [1], "output_count")
     file_inputs = parse_inputs(data)
-    nodes, hidden = parse_nodes(node_entries, list(file_inputs))
+    nodes, hidden = parse_nodes(data["nodes"], file_inputs)
     genes = parse_genes(data["connections"], nodes)
     inputs = get_default_inputs() | file_inputs  # inputs that the file lacks are added unconnected
-    course = str(data.get("course", "article"))
-    genome = Genome(hidden, genes, inputs, course)
+    genome = Genome(hidden, genes, inputs, str(data.get("course", "article")))
     check_topology(genome)
     if version == 1 and "input_scale" in data:  # the article's version 1 has no `input_scale`
         genome = migrate_gaussians(genome)
@@ -2201,7 +2096,7 @@ def load_genome(name: str | Path) -> Genome:
     """Load a genome file. The name "shipped" refers to the champion bundled with NEATBird."""
     if name == "shipped":
         name = game.ASSETS / "champion.json"
-    return game.read_json(parse_path(name, "the genome's path"), parse_genome)
+    return game.read_json(parse_path(name), parse_genome)
 
 
 def save_genome(genome: Genome, path: str | Path, **metadata: float) -> None:
@@ -2210,17 +2105,14 @@ def save_genome(genome: Genome, path: str | Path, **metadata: float) -> None:
 
 
 def get_elite_metadata(elite: Individual) -> dict[str, float]:
-    return {"fitness": elite.fitness, "score": elite.score, "generation": elite.generation}
+    return dict(fitness=elite.fitness, score=elite.score, generation=elite.generation)
 
 
 def serialize_run(run: Run) -> dict[str, Any]:
-    hall = []
-    for elite in run.hall_of_fame:
-        hall.append(serialize_genome(elite.genome, **get_elite_metadata(elite)))
+    hall = [serialize_genome(each.genome, **get_elite_metadata(each)) for each in run.hall_of_fame]
     clusters = []
     for species in run.species:
-        members = [serialize_genome(member.genome, fitness=member.fitness) for member in species]
-        clusters.append(members)
+        clusters.append([serialize_genome(each.genome, fitness=each.fitness) for each in species])
     return {
         "version": VERSION,
         "config": vars(run.config),
@@ -2231,10 +2123,10 @@ def serialize_run(run: Run) -> dict[str, Any]:
     }
 
 
-def parse_individuals(entries: Any, name: str, course: str) -> list[Individual]:
+def parse_individuals(entries: Any, course: str) -> list[Individual]:
     """Parse genomes and their metadata. A missing metadata value defaults to 0."""
     individuals = []
-    for entry in require_list(entries, name):
+    for entry in entries:
         individual = Individual(
             genome=replace(parse_genome(entry), course=course),
             fitness=parse_number(entry.get("fitness", 0), float, "fitness"),
@@ -2246,75 +2138,58 @@ def parse_individuals(entries: Any, name: str, course: str) -> list[Individual]:
 
 
 def parse_history_row(row: Any) -> HistoryRow:
-    values: dict[str, Any] = {}
-    for name, field_type in get_type_hints(HistoryRow).items():
-        if field_type is str:
-            values[name] = str(row[name])
-            message = f"{name} is {row[name]!r:.40}; expected sizes such as '60/40'"
-            require_condition(re.fullmatch(r"[0-9]{1,9}(/[0-9]{1,9})*", str(row[name])), message)
-        else:
-            values[name] = parse_number(row[name], field_type, name, low=0)
-    return HistoryRow(**values)
-
-
-def migrate_checkpoint(data: Any) -> dict[str, Any]:
-    """Return the checkpoint `data` in the current format. Its genomes have their own versions.
-    A setting that it lacks takes its default, and an obsolete one is ignored."""
-    version = parse_number(data["version"], int, "version", 1, VERSION)
-    settings = data["config"].copy()
-    clusters = require_list(data["clusters"], "clusters")
-    for index, members in enumerate(clusters):
-        require_list(members, f"clusters[{index}]")
-        require_condition(members, f"clusters[{index}] is empty; expected at least one genome")
-
-    def get_fitness(member: Any) -> float:
-        return member.get("fitness", 0)
-
-    if version == 1:  # which had another name for this setting, and did not sort its clusters
-        settings["learning_rate"] = settings.pop("rate")
-        clusters = [sorted(members, key=get_fitness, reverse=True) for members in clusters]
-        clusters.sort(key=lambda members: get_fitness(members[0]), reverse=True)
-
-    obsolete = sorted(settings.keys() - SETTINGS.keys())
-    if obsolete:
-        game.print_warning(f"ignoring obsolete checkpoint settings: {', '.join(obsolete):.500}")
-    for name in obsolete:
-        del settings[name]
-    return data | {"config": settings, "clusters": clusters}
+    values = []
+    for name, kind in HistoryRow.__annotations__.items():
+        values.append(row[name] if kind is str else parse_number(row[name], kind, name, low=0))
+    if row["cluster_sizes"].strip("0123456789/"):  # a spreadsheet could run it as a formula
+        raise UserError(
+            f"cluster_sizes is {row['cluster_sizes']!r:.40}; expected a form as '60/40'"
+        )
+    return HistoryRow(*values)
 
 
 def parse_run(data: Any) -> Run:
-    data = migrate_checkpoint(data)
-    config = Config(**data["config"])
-    species = [parse_individuals(entry, "a cluster", config.course) for entry in data["clusters"]]
-    hall_of_fame = parse_individuals(data["hall"], "hall", config.course)
-    history = [parse_history_row(row) for row in require_list(data["history"], "history")]
-    if species or hall_of_fame or history:  # all are empty in a run saved before generation 1
-        message = f"clusters has length {len(species)} and hall has length {len(hall_of_fame)}"
-        require_condition(species and hall_of_fame, f"{message}; expected both to be non-empty")
+    """A setting that the checkpoint lacks takes its default, and an obsolete one is ignored."""
+    version = parse_number(data["version"], int, "version", 1, VERSION)
+    settings = data["config"].copy()
+    if version == 1:
+        settings["learning_rate"] = settings.pop("rate")
+    obsolete = sorted(settings.keys() - SETTINGS.keys())
+    if obsolete:
+        game.print_warning(f"ignoring obsolete checkpoint settings: {obsolete!r:.500}")
+    config = Config(**{name: settings[name] for name in settings if name in SETTINGS})
+
+    all_species = [parse_individuals(entries, config.course) for entries in data["clusters"]]
+    hall_of_fame = parse_individuals(data["hall"], config.course)
+    history = [parse_history_row(row) for row in parse_list(data["history"], "history")]
+    is_started = all_species or hall_of_fame or history  # or else saved before generation 1
+    if is_started and not all([hall_of_fame, all_species, *all_species]):
+        raise UserError("hall, clusters or one of the clusters is empty; expected genomes in each")
+    if version == 1:  # which did not sort its clusters
+        all_species = sort_species(map(sort_by_fitness, all_species))
     age = parse_number(data.get("age", 0), int, "age", 0)
-    run = Run(config, len(history), species, hall_of_fame, age, history)
-    return prepare_loaded_run(run)
+    return prepare_loaded_run(Run(config, len(history), all_species, hall_of_fame, age, history))
 
 
 def save_run(run: Run, directory: Path) -> None:
     """Write the checkpoint first. The other files derive from it, and --resume regenerates them."""
-    checkpoint = json.dumps(serialize_run(run), allow_nan=False)
-    game.write_file(directory / "checkpoint.json", checkpoint)
-    (directory / "exam.json").resolve().unlink(missing_ok=True)  # it is for an earlier champion
+    game.write_file(directory / "checkpoint.json", json.dumps(serialize_run(run), allow_nan=False))
+    (directory / "exam.json").unlink(missing_ok=True)  # it is for an earlier champion
     if not run.history:
         return
     champion = run.champion
-    (directory / "champions").mkdir(exist_ok=True)
+    game.remove_link(directory / "champions").mkdir(exist_ok=True)
     for name in (f"champions/gen-{champion.generation:03}.json", "best_genome.json"):
         save_genome(champion.genome, directory / name, **get_elite_metadata(champion))
-    svg = render_genome_svg(champion.genome)
+    svg = game.render_diagram_svg(build_diagram(champion.genome))
     game.write_file(directory / "best_genome.svg", svg, required=False)
     history = [row._asdict() for row in run.history]
-    size_chart = game.make_history_chart(
-        history, "nodes and genes", "champion_genes", "champion_hidden"
+    game.save_history(
+        directory,
+        history,
+        pipes=["champion_score", "mean_score"],
+        size=["champion_genes", "champion_hidden"],
     )
-    game.save_history(directory, history, size_chart, make_species_chart(run.history))
 
 
 # ── 18. Formulas and diagrams ─────────────────────────────────────────────────────────────────────
@@ -2323,9 +2198,7 @@ MAX_DISPLAYED_BIRDS = 150  # the most that a window can render at the full frame
 
 
 def format_node_name(node: Node) -> str:
-    if isinstance(node, int):
-        return f"h{node}"
-    return node.replace(" ", "_")
+    return node if isinstance(node, str) else f"h{node}"
 
 
 def format_number(value: float) -> str:
@@ -2333,466 +2206,302 @@ def format_number(value: float) -> str:
     return str(np.float32(value)).removesuffix(".0")
 
 
-def format_rescaling(name: str, rescaling: Rescaling) -> str:
-    name = format_node_name(name)
-    scale = format_number(rescaling.scale)
-    if rescaling.offset == 0:
-        return f"{name} = {scale} * {name}"
-    return f"{name} = {scale} * ({name} + {format_number(-rescaling.offset)})"
-
-
-def format_term(gene: Gene) -> str:
-    if gene.src == BIAS:
-        return format_number(gene.weight)
-    return f"{format_number(gene.weight)} * {format_node_name(gene.src)}"
-
-
 def format_genome(genome: Genome) -> str:
     """Return Python source that computes the logit from the features, given a function for each
     activation: one line to rescale each input, and then one per node, in topological order."""
-    lines = [format_rescaling(name, rescaling) for name, rescaling in genome.inputs.items()]
-    active_genes = get_active_genes(genome).values()
-    genes = [gene for gene in active_genes if gene.src != BIAS]
-    genes += [gene for gene in active_genes if gene.src == BIAS]  # the constant term goes last
+    lines = []
+    for name, (offset, scale) in genome.inputs.items():
+        feature = f"({name} + {format_number(-offset)})" if offset else name
+        lines.append(f"{name} = {format_number(scale)} * {feature}")
+    genes = sorted(get_active_genes(genome).values(), key=lambda gene: gene.src == BIAS)  # last
+    terms = defaultdict(list)
+    for gene in genes:
+        factor = "" if gene.src == BIAS else f" * {format_node_name(gene.src)}"
+        terms[gene.dst].append(format_number(gene.weight) + factor)
     for node in sort_nodes_topologically(genes):
-        terms = [format_term(gene) for gene in genes if gene.dst == node]
-        activation = genome.hidden.get(node)
-        if activation == "multiply":
-            expression = ", ".join(terms) or "1"
-        else:
-            expression = " + ".join(terms) or "0"
-        if activation:
-            expression = f"{activation}({expression})"
+        expression = " + ".join(terms[node]) or "0"
+        if genome.hidden.get(node) == "multiply":
+            expression = ", ".join(terms[node]) or "1"
+        if is_hidden(node):
+            expression = f"{genome.hidden[node]}({expression})"
         lines.append(f"{format_node_name(node)} = {expression}")
     return "\n".join(lines).replace("+ -", "- ")
 
 
 def build_diagram(genome: Genome) -> game.Diagram:
-    """A hidden node's layer is 1 plus that of its deepest source. The inputs are in layer 0."""
-    enabled_genes = get_enabled_genes(genome)
-    hidden_layers = dict.fromkeys(genome.hidden, 1)
-    for node in filter(is_hidden, sort_nodes_topologically(enabled_genes)):
-        sources = [gene.src for gene in enabled_genes if gene.dst == node]
-        source_layers = [hidden_layers.get(src, 0) for src in sources]
-        hidden_layers[node] = 1 + max(source_layers, default=0)
-    layers = dict.fromkeys([*genome.inputs, BIAS], 0) | hidden_layers
-    layers[OUTPUT] = 1 + max(layers.values())
-
-    labels = {node: format_node_name(node) for node in layers}
-    for node, activation in genome.hidden.items():
-        labels[node] += f" {activation}"
+    """A hidden node's layer is the first after those of all its sources."""
+    labels: dict[Any, Any] = {
+        node: f"h{node} {activation}" for node, activation in genome.hidden.items()
+    }
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(labels.values(), ()))
     connections = []
     for innovation, gene in genome.genes.items():
-        endpoints = f"{format_node_name(gene.src)} to {format_node_name(gene.dst)}"
-        tooltip = f"innovation {innovation}: {endpoints}, weight {format_number(gene.weight)}"
-        connections.append(game.Connection(gene.src, gene.dst, gene.weight, gene.enabled, tooltip))
-    return game.Diagram(layers, labels, connections)
+        src = labels.get(gene.src, gene.src)  # any other node's label is its name
+        dst = labels.get(gene.dst, gene.dst)
+        if gene.enabled and is_hidden(gene.src) and is_hidden(gene.dst):
+            sorter.add(dst, src)
+        tooltip = f"innovation {innovation}: {src} to {dst}, weight {format_number(gene.weight)}"
+        connections.append(game.Connection(src, dst, gene.weight, gene.enabled, tooltip))
+    layers: list[Any] = [get_source_nodes()]
+    sorter.prepare()
+    while layer := sorter.get_ready():
+        layers.append(layer)
+        sorter.done(*layer)
+
+    def compute_values(observation: game.Observation) -> dict[Any, float]:
+        values = compute_node_values(genome, observation)
+        return {labels.get(node, node): values[node] for node in values}
+
+    return game.Diagram([*layers, [OUTPUT]], connections, compute_values)
 
 
-def render_genome_svg(genome: Genome) -> str:
-    return game.render_diagram_svg(build_diagram(genome))
-
-
-def make_genome_panel(
-    genome: Genome, title: str, course: game.Course, bird_index: int = 0
-) -> game.Panel:
-    compute_values = partial(compute_node_values, genome)
-    height = course.world.height
-    return game.make_network_panel(build_diagram(genome), compute_values, title, height, bird_index)
-
-
-def make_species_chart(history: list[HistoryRow]) -> game.Chart:
-    """Stack the species' sizes, the best at the bottom. Each area is drawn over the next one."""
-    all_sizes = [[int(size) for size in row.cluster_sizes.split("/")] for row in history]
-    max_rank = max(len(sizes) for sizes in all_sizes)
-    lower_left = (history[0].generation, 0)
-    lower_right = (history[-1].generation, 0)
-    areas = []
-    for rank in range(max_rank, 0, -1):
-        pairs = zip(history, all_sizes, strict=True)
-        upper_edge = [(row.generation, sum(sizes[:rank])) for row, sizes in pairs]
-        points = [lower_left, *upper_edge, lower_right]
-        color = game.CHART_COLORS[rank % len(game.CHART_COLORS)]
-        areas.append(game.Line(points, color, 1, f"species ranked {rank}", filled=True))
-    return game.Chart("genomes per species", areas)
-
-
-def make_scene(factory: game.SceneFactory, run: Run) -> game.Scene:
-    """Species are recomputed each generation, so a color identifies a rank, not a lineage."""
-    champion = run.champion.genome
-    total_count = sum(len(species) for species in run.species)
-    displayed = [champion]
-    group_sizes = {"champion": 1}
+def make_view(run: Run) -> tuple[Network, list[str], str, game.Diagram]:
+    """For --watch. Species are recomputed each generation, so a color is a rank, not a lineage."""
+    champion = run.champion
+    genomes = [champion.genome]
+    groups = ["champion"]
     for rank, species in enumerate(run.species, start=1):
-        quota = len(species) * MAX_DISPLAYED_BIRDS // total_count
-        fittest = get_genomes(species[: max(1, quota)])
-        displayed += fittest
-        group_sizes[f"species ranked {rank}"] = len(fittest)
-    networks = stack_networks(displayed, run.config)
-    member_count = len(displayed) - 1  # excludes the champion
-    title = f"generation {run.generation}: the fittest {member_count} of {total_count:,} genomes"
-    panel_title = f"champion: {len(champion.hidden)} hidden, {len(champion.genes)} genes"
-    panel = make_genome_panel(champion, panel_title, factory.course)
-    return factory.make_scene(networks, group_sizes, title, panel)
+        quota = math.ceil(len(species) * MAX_DISPLAYED_BIRDS / run.config.population)
+        for individual in species[:quota]:
+            genomes.append(individual.genome)
+            groups.append(f"species ranked {rank}")
+    title = game.WATCH_TITLE.format(run.generation, champion.score)
+    return stack_networks(genomes, run.config), groups, title, build_diagram(champion.genome)
 
 
 # ── 19. Settings from text ────────────────────────────────────────────────────────────────────────
 #
 # A setting comes from a flag, --set, a recipe, a checkpoint or a program. All become a Config,
-# which converts and validates each field.
+# which passes each field through `parse_setting`.
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}
-# These settings also have their own flags.
-FLAGS = ["generations", "seed", "population", "course", "max_frames", "eval_seeds", "pg_seed"]
 
 
-def check_config(config: Config) -> None:
-    """Validate and convert every field. Each construction calls this, including `replace`."""
-    for name in SETTINGS:
-        value = check_setting(name, getattr(config, name))
-        object.__setattr__(config, name, value)  # the only way to set a frozen dataclass's field
-
-
-def check_setting(name: str, value: Any) -> Any:
-    """Validate `value`, from text, a file or a program, and convert it to the type of `name`."""
+def parse_setting(name: str, value: Any) -> Any:
+    """Validate `value`, and convert it to the type of the setting `name`."""
+    if name not in SETTINGS:
+        raise UserError(f"unknown setting {name!r:.40}; expected one of those that --help lists")
     if name == "course":
-        return game.find_course(str(value)).name
+        return parse_choice(str(value), game.COURSES, name)
     if name == "episodes":
-        message = f'episodes must be "drills" or "levels", not {value!r:.40}'
-        require_condition(value in list(TASKS), message)
-        return value
+        return parse_choice(str(value), TASKS, name)
     default = SETTINGS[name].default
     low, high = SETTINGS[name].metadata["range"]
-    if name == "eval_seeds":
-        return check_seeds(value, name, low, high)
-    if default is None and value in (None, "null"):
+    if name == "eval_seeds":  # one seed or many
+        return tuple(
+            parse_number(seed, int, name, low, high) for seed in np.array(value, object).flat
+        )
+    if default is None and value is None:
         return None
-    number_type = float if isinstance(default, float) else int
-    return parse_number(value, number_type, name, low, high)
+    kind = float if isinstance(default, float) else int
+    return parse_number(value, kind, name, low, high)
 
 
-def check_seeds(value: Any, name: str, low: int, high: int) -> tuple[int, ...]:
-    seeds = value
-    if isinstance(value, str):  # "4 5", "4,5" or "[4, 5]"
-        has_thousands_separator = re.search(r",0\d|(?<![\d,])\d{1,3},\d{3}(?!,?\d)", value)
-        message = f"{name} is {value!r:.40}, in which a comma is ambiguous; "
-        message += "write 9000, not 9,000, and separate two seeds with a space"
-        require_condition(not has_thousands_separator, message)
-        seeds = re.sub(r"[\[\],]", " ", value).split()
-    message = f"{name} must be a list of seeds, not {value!r:.40}"
-    require_condition(isinstance(seeds, Collection), message)
-    message = f"{name} has {len(seeds):,} seeds; expected at most 1,024"
-    require_condition(len(seeds) <= 1024, message)
-    return tuple(parse_number(seed, int, name, low, high) for seed in seeds)
+def parse_assignment(text: str, prefix: str = "") -> tuple[str, Any]:
+    """Parse `prefix + text` as NAME=VALUE. The value is JSON, as in --help, or else plain text.
 
-
-def make_config(settings: dict[str, Any]) -> Config:
-    """Return `Config(**settings)`, raising UserError instead of TypeError for an unknown name."""
-    for name in settings:
-        message = f"unknown setting {name!r:.40}; expected one of those that --help lists"
-        require_condition(name in SETTINGS, message)
-    return Config(**settings)
-
-
-def parse_settings(arguments: Iterable[str]) -> dict[str, str]:
-    """Parse NAME=VALUE pairs, any number per argument. `make_config` converts the values later.
-
-    >>> parse_settings(["focus=0 eval_seeds=[4, 5]", "updates=8"])
-    {'focus': '0', 'eval_seeds': '[4, 5]', 'updates': '8'}
+    >>> parse_assignment("eval_seeds=[4,5]"), parse_assignment("fair", prefix="course=")
+    (('eval_seeds', (4, 5)), ('course', 'fair'))
     """
-    text = " ".join(arguments)
-    pairs = re.split(r"\s+(?=\w+=)", text)  # at whitespace that precedes NAME=
-    settings: dict[str, str] = {}
-    for pair in filter(None, pairs):
-        name, _, value = pair.partition("=")
+    name, _, value = (prefix + text).partition("=")
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(value)
+    return name, parse_setting(name, value)
+
+
+def check_explicit_settings(settings: dict[str, Any], config: Config) -> None:
+    """Ensure that none of the command line's `settings` is silently changed or ignored."""
+    if settings.get("max_hidden", math.inf) < config.max_hidden:
+        raise UserError(f"max_hidden must be at least {config.max_hidden}, the size of --genome")
+    for name in TASKS[config.episodes].ignored_settings:
         if name in settings:
-            values = f"{settings[name]!r:.40} and {value!r:.40}"
-            raise UserError(f"{name:.40} is given twice, as {values}; expected only one value")
-        settings[name] = value
-    return settings
-
-
-def get_explicit_settings(args: game.ParsedArguments) -> dict[str, str]:
-    """Return the settings on the command line. `--seed 1` is short for `--set seed=1`."""
-    pairs = []
-    for name in FLAGS:
-        values = getattr(args, name)
-        if values:
-            pairs.append(f"{name}={' '.join(values)}")
-    return parse_settings(args.set + pairs)  # in this order, a bare word cannot extend a flag
-
-
-def check_explicit_settings(settings: dict[str, str], config: Config) -> None:
-    """Ensure that no explicit setting is silently changed or ignored."""
-    if "max_hidden" in settings:
-        limit = check_setting("max_hidden", settings["max_hidden"])
-        message = f"max_hidden is {limit}, but --genome has {config.max_hidden} hidden nodes"
-        require_condition(limit == config.max_hidden, f"{message}; expected at least that many")
-    task = TASKS[config.episodes](config)
-    if "level_count" in settings and not task.uses_level_count:
+            game.print_warning(f"{name} has no effect with episodes={config.episodes}")
+    has_random_segments = config.episodes == "drills" and config.pg_seed is None
+    if "level_count" in settings and config.eval_seeds and not has_random_segments:
         game.print_warning("level_count has no effect, because eval_seeds specifies the levels")
-    for episodes, other_task in TASKS.items():
-        for name in other_task.own_settings:
-            if name in settings and name not in task.own_settings:
-                message = f"{name} has no effect with episodes={config.episodes}"
-                game.print_warning(f"{message}; it requires episodes={episodes}")
 
 
 def format_settings_help() -> str:
     lines = ["settings, with their defaults and ranges:"]
     for name, setting in SETTINGS.items():
         default = f"{name}={json.dumps(setting.default)}"
-        line = f"  {default:24}{setting.metadata['description']}"
+        lines.append(f"  {default:24}{setting.metadata['description']}")
         if "range" in setting.metadata:
-            low, high = setting.metadata["range"]
-            line += f" ({low:,} to {high:,})"
-        lines.append(line)
-    for episodes, task in TASKS.items():
-        lines.append(f"\nonly with episodes={episodes}: {', '.join(task.own_settings)}")
+            lines[-1] += " ({:,} to {:,})".format(*setting.metadata["range"])
     for recipe, settings in RECIPES.items():
-        pairs = " ".join(f"{name}={value}" for name, value in settings.items())
-        paragraph = textwrap.fill(f"--recipe {recipe} is --set {pairs}", width=100)
-        lines.append(f"\n{paragraph}")
+        lines.append("\n" + textwrap.fill(f"--recipe {recipe} sets {settings}", width=100))
     return "\n".join(lines)
 
 
 # ── 20. Command line ──────────────────────────────────────────────────────────────────────────────
 
-RUN_FILES = ["checkpoint.json", "best_genome.json", "history.csv", "champions"]
 MAX_LEVELS = 100_000  # per `evaluate` command, as are the next two limits
 MAX_TOTAL_FRAMES = 10**9
 MAX_MULTIPLICATIONS = 10**12  # every frame takes one per entry of the weight matrix
 
 
-def print_run_notices(run: Run, directory: Path) -> None:
-    config = run.config
-    if config.eval_seeds:
-        print("Selecting only on levels:", *config.eval_seeds)
-    if config.pg_seed is not None:
-        print("Training only on level:", config.pg_seed)
-    if run.generation < config.generations:
-        command = game.format_command_line("--resume", "--out", directory)
-        print("If interrupted, resume with:", command)
-    else:
-        print(f"The run has finished. To train further, set --generations above {run.generation}.")
-
-
-def run_training(initial_run: Run, task: Task, directory: Path, window: game.Window) -> None:
-    """Continue `initial_run`, saving after each generation, and evaluate on the test set."""
-    save_run(initial_run, directory)  # regenerates any file that an interruption left stale
-    print_run_notices(initial_run, directory)
-    runs = evolve(initial_run, task=task)
-    run = initial_run  # in case no generations remain
-    for run in window.show_generations(runs, task.course, policy, make_scene):
-        save_run(run, directory)
-        print(game.format_log_line(run.history[-1]._asdict()), flush=True)
-    champion = run.champion.genome
-    print(f"\nThe champion:\n{champion}")
-    game.evaluate_on_test_set(policy, champion.network, task.course, directory)
-    print("\nNext:", game.format_command_line("replay", "--genome", directory / "best_genome.json"))
+def find_latest_run() -> Path:
+    checkpoints = list(game.RUNS_DIRECTORY.glob("*/checkpoint.json"))
+    if not checkpoints:
+        raise UserError("nothing to resume: expected --out, or a checkpoint.json under runs/")
+    return max(checkpoints, key=os.path.getmtime).parent
 
 
 def load_checkpoint(directory: Path, settings: dict[str, Any]) -> Run:
     """Load the run in `directory`. `settings` may change only `generations`."""
-    run = game.read_json(directory / "checkpoint.json", parse_run, megabytes=2_000)
-    config = make_config(vars(run.config) | settings)
-    for name in settings:
-        value = getattr(config, name)
-        saved_value = getattr(run.config, name)
-        if value != saved_value and name != "generations":
-            message = f"{name} {value} contradicts the run in {directory}; expected {saved_value}"
-            raise UserError(message)
+    run = game.read_json(directory / "checkpoint.json", parse_run, max_bytes=math.inf)
+    for name, value in settings.items():
+        if name != "generations":
+            parse_choice(value, [getattr(run.config, name)], f"to resume this run, {name}")
+    config = replace(run.config, **settings)
     parse_number(config.generations, int, "--generations", run.generation, game.MAX_GENERATIONS)
     return replace(run, config=config)
 
 
-def find_resume_directory(output_directory: Path | None) -> Path:
-    """Return `output_directory`, or by default the directory of the most recent checkpoint."""
-    if output_directory:
-        checkpoints = list(output_directory.glob("checkpoint.json"))
-    else:
-        checkpoints = list(game.RUNS_DIRECTORY.glob("*/checkpoint.json"))
-    search_directory = output_directory or game.RUNS_DIRECTORY
-    message = f"nothing to resume: --resume expected a checkpoint.json under {search_directory}"
-    require_condition(checkpoints, message)
-    latest = max(checkpoints, key=lambda path: path.stat().st_mtime_ns)
-    return latest.parent
-
-
-def run_train_command(args: game.ParsedArguments) -> None:
-    explicit_settings = get_explicit_settings(args)
+def run_train_command(args: argparse.Namespace) -> None:
+    """Start or resume a run, save it after each generation, and evaluate it on the test set."""
+    explicit_settings = dict(args.settings)
+    if args.eval_seeds:
+        explicit_settings["eval_seeds"] = parse_setting("eval_seeds", args.eval_seeds)
     settings = RECIPES.get(args.recipe, {}) | explicit_settings
-    ancestor = None
-    if args.genome is not None:
+    directory = args.out
+    if args.resume:
+        directory = directory or find_latest_run()
+        run = load_checkpoint(directory, settings)
+    elif args.genome is not None:
         ancestor = load_genome(args.genome)
         settings.setdefault("course", ancestor.course)
-    run = start_run(make_config(settings), ancestor)
+        run = start_run(Config(**settings), ancestor)
+    else:
+        run = start_run(Config(**settings))
     check_explicit_settings(explicit_settings, run.config)
-    hint = "continue it with --resume, or choose another --out"
-    with game.Window(enabled=args.watch) as window:
-        task = compile_task(run.config)  # this may reject the settings, so no directory exists yet
-        with game.open_run_directory(args.out, "neat", RUN_FILES, hint) as directory:
-            run_training(run, task, directory, window)
+    course = game.COURSES[run.config.course]
+    runs = evolve(run)
+    if args.watch:
+        runs = game.watch_generations(runs, course, policy, make_view)
+
+    directory = directory or game.create_run_directory("neat")
+    with game.lock_run_directory(directory, is_new_run=not args.resume):
+        save_run(run, directory)  # regenerates any file that an interruption left stale
+        command = game.format_command_line("--resume --out", directory)
+        print("To resume, or to train further with a higher --generations:", command)
+        for run in runs:
+            save_run(run, directory)
+            print(LOG_TEMPLATE.format_map(run.history[-1]._asdict()), flush=True)
+        print(f"\nThe champion:\n{run.champion.genome}")
+        game.evaluate_on_test_set(policy, run.champion.genome.network, course, directory)
+    print("\nNext:", game.format_command_line("replay --genome", directory / "best_genome.json"))
 
 
-def run_resume_command(args: game.ParsedArguments) -> None:
-    explicit_settings = get_explicit_settings(args)
-    directory = find_resume_directory(args.out)
-    with game.Window(enabled=args.watch) as window:
-        with game.open_run_directory(directory, "neat", run_files=[]):
-            run = load_checkpoint(directory, explicit_settings)
-            if args.recipe:
-                check_recipe(args.recipe, run.config, explicit_settings)
-            run_training(run, compile_task(run.config), directory, window)
-
-
-def check_recipe(recipe: str, config: Config, explicit_settings: dict[str, str]) -> None:
-    """Check that a saved run with `config` can have been started with `recipe`. Flags may have
-    overridden some of its settings, and a checkpoint does not record which, so most must match."""
-    settings = RECIPES[recipe]
-    names = [name for name in settings if name not in explicit_settings]
-    different = [name for name in names if getattr(config, name) != settings[name]]
-    values = " ".join(f"{name}={getattr(config, name)}" for name in different)
-    message = f"--recipe {recipe} contradicts the saved run, which has {values}"
-    require_condition(2 * len(different) <= len(settings), f"{message}; expected no --recipe")
-
-
-def run_evaluate_command(args: game.ParsedArguments) -> None:
-    genome = load_genome(args.genome)
-    max_frames = args.max_frames
-    level_count = len(game.TEST_SEEDS)
-    if args.seed_stop is not None:
-        level_count = args.seed_stop - args.seed_start + 1
-    name = "the number of levels from --seed-start to --seed-stop"
-    parse_number(level_count, int, name, 1, MAX_LEVELS)
-    network = prune_genome(genome).network
+def run_evaluate_command(args: argparse.Namespace) -> None:
+    network = prune_genome(load_genome(args.genome)).network
+    last_seed = args.seed_start + 99 if args.seed_stop is None else args.seed_stop
+    parse_number(last_seed, int, "--seed-stop", args.seed_start, args.seed_start + MAX_LEVELS - 1)
+    seeds = range(args.seed_start, last_seed + 1)
     frame_limit = min(MAX_TOTAL_FRAMES, MAX_MULTIPLICATIONS // network.weights.size)
-    total_frames = level_count * max_frames
-    message = (
-        f"levels x --max-frames is {total_frames:,}; expected at most {frame_limit:,} "
-        "for a network of this size: lower --seed-stop or --max-frames"
-    )
-    require_condition(total_frames <= frame_limit, message)
-    seeds = range(args.seed_start, args.seed_start + level_count)
-    course = game.find_course(args.course or genome.course)
-    results = game.evaluate(policy, network, course, seeds, max_frames)
-    report = game.build_report(results, course, max_frames)
-    print(json.dumps(report.data) if args.json else report.table)
+    name = "for this network, the level count times --max-frames"
+    parse_number(len(seeds) * args.max_frames, int, name, 1, frame_limit)
+    course = game.find_course(args.course or network.course)
+    results = game.evaluate(policy, network, course, seeds, args.max_frames)
+    report = game.build_report(results, course, args.max_frames)
+    print(json.dumps(report) if args.json else game.format_report(report, args.max_frames))
 
 
-def load_genomes(patterns: list[str]) -> dict[str, Genome]:
-    """Return genomes by file name. Windows shells do not expand globs such as *.json."""
+def run_replay_command(args: argparse.Namespace) -> None:
     genomes = {}
-    for pattern in patterns:
-        names = sorted(glob.glob(os.path.expanduser(pattern)))
-        if os.path.exists(pattern) or not names:
-            names = [pattern]
-        for name in names:
+    for pattern in args.genome:  # Windows shells do not expand globs such as *.json
+        matches = [] if os.path.exists(pattern) else glob.glob(os.path.expanduser(pattern))
+        for name in sorted(matches) or [pattern]:
             genomes[name] = load_genome(name)
-    return genomes
-
-
-def find_longest_survivor(episode: game.Game, max_frames: int) -> int:
-    """Return the index of the bird that survives longest. In a tie, return the last index."""
-    episode.run_until_frame(max_frames)
-    lifetimes = [bird.death_frame or math.inf for bird in episode.birds]
-    max_lifetime = max(lifetimes)
-    return max(index for index, lifetime in enumerate(lifetimes) if lifetime == max_lifetime)
-
-
-def run_replay_command(args: game.ParsedArguments) -> None:
-    if args.gif:
-        game.check_gif(args.gif)
-    genomes = load_genomes(args.genome)
-    names = list(genomes)
-    course = game.find_course(args.course or genomes[names[0]].course)
-    controllers = {}
-    for name, genome in genomes.items():
-        controllers[name] = game.autopilot(policy, prune_genome(genome).network)
+    controllers = {name: game.autopilot(policy, genomes[name].network) for name in genomes}
+    diagrams = list(map(build_diagram, genomes.values()))
     collide = game.has_mask_collision if args.collision == "mask" else game.has_box_collision
-    # The panel shows only one network, so a preliminary episode selects it.
-    episode = game.Game(course, args.seed, controllers.values(), collide)
-    index = find_longest_survivor(episode, min(args.max_frames, game.TEST_FRAMES))
-    panel = make_genome_panel(genomes[names[index]], names[index], course, index)
-    game.replay(controllers, course, args.seed, args.max_frames, args.gif, collide, panel)
+    game.replay(controllers, args.course, args.seed, args.max_frames, args.gif, collide, diagrams)
 
 
-def run_draw_command(args: game.ParsedArguments) -> None:
-    message = f"--output is {args.output}; expected a file name that ends in .svg"
-    require_condition(args.output.suffix.lower() == ".svg", message)
-    game.write_file(args.output, render_genome_svg(load_genome(args.genome)))
-    print(f"Wrote {game.escape_text(args.output)}")
+def run_draw_command(args: argparse.Namespace) -> None:
+    parse_choice(args.output.suffix.lower(), [".svg"], "the extension of --output")
+    game.write_file(args.output, game.render_diagram_svg(build_diagram(load_genome(args.genome))))
+    print(f"Wrote {args.output}")
 
 
-def add_training_flags(parser: game.Parser) -> None:
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    for name in FLAGS:
-        flag = "--" + name.replace("_", "-")
-        nargs = "+" if name == "eval_seeds" else 1
-        add(flag, nargs=nargs, metavar="X", help=SETTINGS[name].metadata["description"])
-    add("--recipe", choices=RECIPES, help="preset of settings, which other flags override")
-    add("--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help="see below")
-    parser.add_path_argument("--out", "DIR", "output directory (default: a new one in runs/)")
-    add_exclusive = parser.add_mutually_exclusive_group().add_argument
-    add_exclusive("--resume", action="store_true", help="resume the run in --out, or the latest")
-    add_exclusive("--genome", metavar="F", help='initial genome: a file, or "shipped"')
-    add("--watch", action="store_true", help="show each generation in a window")
-
-
-def add_level_flags(parser: game.Parser) -> None:
-    parser.add_argument("--course", choices=game.COURSES, help="default: the genome's course")
-    parser.add_integer_argument(
-        "--max-frames", game.TEST_FRAMES, 1, game.MAX_FRAMES, "frames per level"
+    # `--seed 1` is short for `--set seed=1`, so all of these append to one list.
+    for name in ("generations", "seed", "population", "course", "max_frames", "pg_seed"):
+        add(
+            "--" + name.replace("_", "-"),
+            type=partial(parse_assignment, prefix=f"{name}="),
+            dest="settings",
+            action="append",
+            metavar="X",
+            help=SETTINGS[name].metadata["description"],
+        )
+    add("--eval-seeds", nargs="+", metavar="X", help="selection levels")
+    add(
+        "--set",
+        type=parse_assignment,
+        dest="settings",
+        action="extend",
+        nargs="+",
+        metavar="NAME=VALUE",
+        help="see below",
     )
+    add("--recipe", choices=RECIPES, help="preset of settings, which other flags override")
+    add("--out", type=parse_path, metavar="DIR", help="run directory (default: a new one in runs/)")
+    add("--watch", action="store_true", help="show each generation in a window")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--resume", action="store_true", help="resume the run in --out, or the latest")
+    add("--genome", metavar="F", help='initial genome: a file, or "shipped"')
 
 
-def make_parser() -> game.Parser:
-    description = "Train a Flappy Bird policy with Backprop NEAT."
-    parser = game.Parser(description=description, epilog=format_settings_help())
+def add_level_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--course", choices=game.COURSES, help="default: the genome's course")
+    parse_frames = partial(game.parse_integer, low=1, high=game.MAX_FRAMES)
+    add("--max-frames", type=parse_frames, default=game.TEST_FRAMES, help="default: %(default)s")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = game.make_parser(
+        description="Train a Flappy Bird policy with Backprop NEAT.", epilog=format_settings_help()
+    )
+    parser.set_defaults(run_command=run_train_command, settings=[])
     add_training_flags(parser)
-    commands = parser.add_subparsers(title="other commands", dest="name")
-    genome_help = 'genome file, or "shipped" (default)'
+    commands = parser.add_subparsers(title="commands", dest="name", parser_class=game.make_parser)
+    genome_help = 'a genome file, or "shipped" (default)'
 
     evaluate = commands.add_parser("evaluate", help="compare a genome's score with perfect play")
-    evaluate.add_argument("--genome", default="shipped", metavar="F", help=genome_help)
+    evaluate.set_defaults(run_command=run_evaluate_command)
     add_level_flags(evaluate)
-    evaluate.add_integer_argument(
-        "--seed-start", game.TEST_SEEDS.start, 0, game.MAX_SEED, "first level seed"
-    )
-    evaluate.add_integer_argument(
-        "--seed-stop", None, 0, game.MAX_SEED, "last level seed (default: the first + 99)"
-    )
-    evaluate.add_argument("--json", action="store_true", help="print every level's result as JSON")
+    add = evaluate.add_argument
+    add("--genome", default="shipped", help=genome_help)
+    add("--seed-start", type=game.parse_integer, default=1_000_000, help="default: %(default)s")
+    add("--seed-stop", type=game.parse_integer, help="last level (default: the first + 99)")
+    add("--json", action="store_true", help="print every level's result as JSON")
 
     replay = commands.add_parser("replay", help="show genomes on a level, with a network diagram")
-    replay.add_argument("--genome", nargs="+", default=["shipped"], metavar="F", help=genome_help)
+    replay.set_defaults(run_command=run_replay_command)
     add_level_flags(replay)
-    replay.add_integer_argument("--seed", 0, 0, game.MAX_SEED, "level seed")
-    replay.add_argument("--collision", choices=("box", "mask"), help="bounding boxes or per-pixel")
-    replay.add_path_argument("--gif", "OUT", "write a GIF, with no window")
+    add = replay.add_argument
+    add("--genome", nargs="+", default=["shipped"], help=genome_help)
+    add("--seed", type=game.parse_integer, default=0, help="the level (default: 0)")
+    add("--collision", choices=("box", "mask"), help="bounding boxes or per-pixel")
+    add("--gif", help="write a GIF to this file, with no window")
 
     draw = commands.add_parser("draw", help="draw a genome's network")
-    draw.add_argument("--genome", default="shipped", metavar="F", help=genome_help)
-    draw.add_path_argument("--output", "X.svg", "output file", required=True)
+    draw.set_defaults(run_command=run_draw_command)
+    draw.add_argument("--genome", default="shipped", help=genome_help)
+    draw.add_argument("--output", type=parse_path, required=True, help="an .svg file")
     return parser
 
 
 @game.wrap_command()
 def main() -> None:
-    args = make_parser().parse_args()
-    if args.name:
-        message = f"command {args.name!r} must come before its flags, but follows {sys.argv[1]!r}"
-        require_condition(args.name == sys.argv[1], message)
-    if args.name == "evaluate":
-        run_evaluate_command(args)
-    elif args.name == "replay":
-        run_replay_command(args)
-    elif args.name == "draw":
-        run_draw_command(args)
-    elif args.resume:
-        run_resume_command(args)
-    else:
-        run_train_command(args)
+    args = build_parser().parse_args()
+    if args.name and args.name != sys.argv[1]:  # `argparse` would ignore the earlier flags
+        raise UserError(f"command {args.name!r} must come before its flags")
+    args.run_command(args)
 
 
 if __name__ == "__main__":

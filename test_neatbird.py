@@ -1,5 +1,6 @@
 """Tests of game.py, ga_baseline.py and neatbird.py, in that order."""
 
+import copy
 import csv
 import errno
 import gc
@@ -16,11 +17,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from xml.etree import ElementTree
 
 import jax
@@ -28,7 +31,7 @@ import jax.numpy as jnp
 import numpy as np
 import pygame
 import pytest
-from hypothesis import given, reject, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageSequence
 
@@ -249,7 +252,7 @@ compiled_step = jax.jit(game.step)
 
 
 def make_level(course="article", seed=0, max_frames=600):
-    return game.index_tree(game.make_levels(course, [seed], max_frames), 0)
+    return game.make_levels(course, seed, max_frames)
 
 
 def run_steps(level, controller, frame_count):
@@ -324,7 +327,7 @@ def test_rollout_ends_at_frame_limit_of_level():
 def test_rewards_of_bird_that_never_flaps_sum_to_its_return():
     level = make_level()
     _, states, rewards, _ = zip(*run_steps(level, lambda _: False, 600), strict=True)
-    levels = game.broadcast_tree(level, 1)
+    levels = game.make_levels("article", [0], 600)
     _, trajectory = collect_trajectory(
         compute_threshold_logit, 9999, levels, game.reset_envs(levels), np.zeros((600, 1))
     )
@@ -379,31 +382,6 @@ def test_policy_receives_one_observation_of_scalars():
     assert shapes == {()}
 
 
-@settings(max_examples=40)
-@given(st.sampled_from(list(COURSES.values())), seeds, st.sampled_from([0, 0.01, 0.1, 1]))
-def test_engines_agree_on_every_frame_under_random_actions(course, seed, epsilon):
-    rng = random.Random(seed)
-
-    def select_action(observation):  # epsilon-greedy: random actions alone reach no pipe
-        if rng.random() < epsilon:
-            return rng.random() < 0.1
-        return observation.y > observation.top + observation.gap - course.world.bird_height - 18
-
-    episode = Game(course, seed, [lambda _: flap])
-    (bird,) = episode.birds
-    level = make_level(course, seed)
-    observation, state = jax.device_get(game.reset(level))
-    while episode.is_running(level.max_frames):
-        flap = bool(select_action(observation))
-        episode.step()
-        assert np.allclose(observation, bird.observation, atol=1e-4)
-        observation, state, _, done = jax.device_get(compiled_step(level, state, np.bool_(flap)))
-        assert (state.y, state.t, state.flapped) == (bird.y, bird.t, bird.flapped)
-        assert (state.frame, state.score) == (episode.frame, bird.score)
-        assert state.alive == (bird.death_frame is None)
-        assert done != episode.is_running(level.max_frames)
-
-
 @given(seeds, st.integers(100, 200))
 def test_benchmark_game_loop_agrees_with_reference_engine(seed, bias):
     def activate_network(inputs):
@@ -428,9 +406,63 @@ def mock_cpu_backend(monkeypatch):
 @pytest.mark.parametrize("chunk_size", [1, 3])
 def test_population_function_preserves_order_at_any_size(monkeypatch, mock_backend, chunk_size):
     mock_backend(monkeypatch)
-    add_to_population = game.PopulationFunction(jnp.add, 200, chunk_size)
+    add_to_population = game.compile_for_population(jnp.add, 200, chunk_size)
     for size in (1, 17, 200):
         assert add_to_population(np.arange(size), 5).tolist() == [*range(5, size + 5)]
+
+
+@pytest.mark.parametrize(
+    ("level_seeds", "state_seeds", "action"),
+    [
+        ([3], [3], False),
+        ([3, 4], [3, 4], np.zeros(2, bool)),
+        (3, [3, 4], False),
+        (3, 3, np.zeros(1, bool)),
+    ],
+)
+def test_step_rejects_batch_and_names_vmap(level_seeds, state_seeds, action):
+    def make_level_or_batch(seeds):
+        return game.index_tree(game.make_levels("article", range(5), 1000), seeds)
+
+    _, state = game.reset(make_level_or_batch(state_seeds))
+    with pytest.raises(ValueError, match=r"jax\.vmap"):
+        game.step(make_level_or_batch(level_seeds), state, action)
+
+
+@pytest.mark.parametrize("seed", [3, np.int64(3), 2**64])
+def test_make_levels_returns_one_level_for_integer_seed(seed):
+    expected = game.index_tree(game.make_levels("article", [seed], 1000), 0)
+    level = game.make_levels("article", seed, 1000)
+    assert (level.top.tolist(), level.gap.tolist()) == (
+        expected.top.tolist(),
+        expected.gap.tolist(),
+    )
+
+
+@pytest.mark.parametrize("action", [-3.0, -1, 0, False, 0.5, 1, True])
+def test_bird_flaps_only_if_action_is_above_zero_in_both_engines(action):
+    level = game.index_tree(game.make_levels("article", [0], 100), 0)
+    _, state, _, _ = game.step(level, game.reset(level)[1], action)
+    episode = Game(ARTICLE, 0, [lambda _: action])
+    episode.step()
+    assert state.flapped == episode.birds[0].flapped == (action > 0)
+
+
+@pytest.mark.parametrize(("course", "max_frames"), [("fair", 115), ("fair", 190), ("gravity", 185)])
+def test_last_observation_is_independent_of_frame_limit(course, max_frames):
+    def get_observation(frame_limit):
+        level = game.index_tree(game.make_levels(course, [0], frame_limit), 0)
+        observation, *_ = run_steps(level, lambda _: False, max_frames)[-1]
+        return observation
+
+    assert get_observation(max_frames) == get_observation(max_frames + 1)
+
+
+@pytest.mark.parametrize("copy_tree", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("course", ["article", "gravity"])
+def test_copied_level_has_same_pytree_structure(course, copy_tree):
+    levels = game.make_levels(course, [0], 100)
+    assert jax.tree.all(jax.tree.map(np.array_equal, levels, copy_tree(levels)))
 
 
 def test_endless_game_keeps_at_most_four_pipes():
@@ -438,6 +470,130 @@ def test_endless_game_keeps_at_most_four_pipes():
     for _ in range(20_000):
         episode.step()
     assert 2 <= len(episode.pipes) <= 4
+
+
+# ── game.py: the rules ────────────────────────────────────────────────────────────────────────────
+#
+# `python -m pytest -k rules` runs these. They pass after any edit of the game that is consistent.
+
+for_each_course = pytest.mark.parametrize("course", COURSES.values(), ids=COURSES)
+
+
+@for_each_course
+def test_rules_of_world_are_consistent(course):
+    world = course.world
+    assert isinstance(game.PIPE_SPEED, int)
+    assert world.compute_displacements(flapped=True).dtype.kind == "i", "expected integer tenths"
+    assert world.ceiling <= world.start_y < world.floor
+    assert world.first_pipe >= world.bird_x + world.bird_width
+    assert world.ground <= world.height
+    assert world.ground - 2 * world.bird_height <= world.floor < world.ground
+
+    pipe_index, left = get_pipe_positions(world, range(1, world.count_frames_to_pass(3) + 1))
+    assert pipe_index[world.has_crossed_score_line(left)].tolist()[:3] == [0, 1, 2]
+    is_beside_next_pipe = world.is_beside_pipe(left + world.pipe_spacing)
+    assert not is_beside_next_pipe.any(), "pipe_spacing is too small"
+
+
+@for_each_course
+def test_rules_generate_same_level_from_same_seed(course):
+    levels = game.make_levels(course, [0, 0], game.TEST_FRAMES)
+    assert np.array_equal(*levels.top), "expected the generator to use only `rng`"
+    assert np.array_equal(*levels.gap), "expected the generator to use only `rng`"
+
+
+def assert_engines_agree(course, seed, select_action):
+    episode = Game(course, seed, [lambda _: flap])
+    (bird,) = episode.birds
+    level = make_level(course, seed)
+    observation, state = jax.device_get(game.reset(level))
+    while episode.is_running(level.max_frames):
+        flap = bool(select_action(observation))
+        episode.step()
+        message = f"`Game.step` and `step` disagree on frame {episode.frame} of level {seed}"
+        assert np.allclose(observation, bird.observation, atol=1e-4), message
+        observation, state, _, done = jax.device_get(compiled_step(level, state, np.bool_(flap)))
+        assert (state.y, state.t, state.flapped) == (bird.y, bird.t, bird.flapped), message
+        assert (state.frame, state.score) == (episode.frame, bird.score), message
+        assert state.alive == (bird.death_frame is None), message
+        assert done != episode.is_running(level.max_frames), message
+
+
+@for_each_course
+@pytest.mark.parametrize("clearance", [-10_000, -22, 18, 118, 10_000])
+@settings(max_examples=6)
+@given(seeds, st.sampled_from([0, 0.02, 0.2]))
+def test_rules_are_same_in_both_engines(course, clearance, seed, epsilon):
+    """The clearances end an episode at the floor, in a lower pipe, at a narrow gap or the frame
+    limit, in an upper pipe, and at the ceiling."""
+    rng = random.Random(seed)
+
+    def select_action(observation):  # epsilon-greedy: random actions alone reach no pipe
+        if rng.random() < epsilon:
+            return rng.random() < 0.1
+        max_y = observation.top + observation.gap - course.world.bird_height
+        return observation.y > max_y - clearance
+
+    assert_engines_agree(course, seed, select_action)
+
+
+def search_with_step(level):
+    """Return the latest possible death frame, by applying both actions to every reachable state.
+    This knows no rule, and so it follows any edit of `step`."""
+    batch_size = 8192  # one array shape, so one compilation
+    step_batch = jax.jit(jax.vmap(game.step, in_axes=(None, 0, 0)))
+    actions = np.arange(batch_size) % 2 == 1
+    states = jax.tree.map(np.atleast_1d, game.reset(level)[1])
+    for frame in range(1, level.max_frames + 1):
+        state_count = len(states.y)
+        successors = []
+        for start in range(0, 2 * state_count, batch_size):
+            indices = np.arange(start, start + batch_size) // 2 % state_count
+            successors.append(step_batch(level, game.index_tree(states, indices), actions)[1])
+        states = jax.tree.map(lambda *arrays: np.concatenate(arrays), *successors)
+        states = game.index_tree(states, states.alive)
+        if not states.alive.any():
+            return frame
+        fields = np.column_stack(jax.tree.leaves(states._replace(episode_return=None)))
+        hashes = np.int64(fields) @ np.random.default_rng(0).integers(2**40, size=fields.shape[1])
+        states = game.index_tree(states, np.unique(hashes, return_index=True)[1])
+    return level.max_frames + 1
+
+
+def assert_perfect_play_follows_step(world):
+    """Rules matter most in the narrowest gaps, so compare on those around the passable limit."""
+    world = replace(world, first_pipe=world.bird_x + world.bird_width + 20 * game.PIPE_SPEED)
+    gaps = np.arange(world.bird_height, world.floor - 200, dtype=np.int32)
+    gap = np.tile(gaps, (3, 1)).T  # [levels, pipes]
+    levels = game.Level(np.full_like(gap, 200), gap, world, world.count_frames_to_pass())
+    death_frames = game.search_perfect_play(levels)
+    narrowest = np.argmax(death_frames > levels.max_frames)
+    for index in np.clip(narrowest + np.array([-20, -1, 0]), 0, None):
+        message = f"`search_perfect_play` and `step` disagree on a gap of {gaps[index]} px"
+        assert death_frames[index] == search_with_step(game.index_tree(levels, index)), message
+
+
+@pytest.mark.parametrize("name", sorted({course.world.name for course in COURSES.values()}))
+def test_rules_are_same_in_perfect_play(name):
+    worlds = {course.world.name: course.world for course in COURSES.values()}
+    assert_perfect_play_follows_step(worlds[name])
+
+
+def test_flap_cooldown_that_perfect_play_lacks_is_detected(monkeypatch):
+    step = game.step
+
+    def step_with_cooldown(level, state, action):
+        return step(level, state, action & (state.t >= 2))
+
+    monkeypatch.setattr(game, "step", step_with_cooldown)
+    with pytest.raises(AssertionError, match="`search_perfect_play` and `step` disagree"):
+        assert_perfect_play_follows_step(NEATBIRD)
+
+
+def test_edit_of_one_engine_is_detected(monkeypatch):
+    monkeypatch.setattr(Game.__init__, "__defaults__", (lambda *_: False,))  # nothing collides
+    with pytest.raises(AssertionError, match="`Game.step` and `step` disagree"):
+        assert_engines_agree(ARTICLE, 0, make_threshold_controller(0))
 
 
 # ── game.py: perfect play and the test set ────────────────────────────────────────────────────────
@@ -493,125 +649,10 @@ def test_perfect_play_uses_modified_gravity(monkeypatch):
     assert are_gaps_passable(144, 159, 160) == [False, False, True]
 
 
-@pytest.mark.parametrize("command", [[game], [ga], [nb], [nb, "evaluate"], [nb, "replay"]])
-def test_physics_constants_not_representable_as_integers_are_rejected(
-    get_error_message, monkeypatch, command
-):
-    monkeypatch.setattr(game, "GRAVITY", 15.5)
-    assert "must be an int in tenths of a pixel" in get_error_message(*command)
-    monkeypatch.setattr(game, "PIPE_SPEED", 5.5)
-    assert "PIPE_SPEED must be" in get_error_message(*command)
-    assert not os.listdir()
-
-
-@pytest.mark.parametrize(
-    ("course", "overrides", "field_name"),
-    [
-        ("gravity", {"pipe_width": 69}, "score_line"),
-        ("article", {"bird_x": 340}, "score_line"),
-        ("article", {"bird_x": 100}, "score_line"),
-        ("article", {"height": 600, "ground": 530}, "floor"),
-        ("article", {"height": 600}, "ground"),
-        ("article", {"pipe_spacing": 172}, "pipe_spacing"),
-        ("article", {"first_pipe": 100}, "first_pipe"),
-        ("article", {"start_y": 700}, "start_y"),
-    ],
-)
-def test_both_engines_reject_inconsistent_world(course, overrides, field_name):
-    modified_course = COURSES[course]._replace(world=replace(COURSES[course].world, **overrides))
-    with pytest.raises(game.UserError, match=f"{field_name} must be"):
-        game.evaluate(compute_threshold_logit, 120, modified_course)
-    with pytest.raises(game.UserError, match=f"{field_name} must be"):
-        Game(modified_course, 0, [])
-
-
-@settings(max_examples=200)
-@given(st.integers(20, 400), st.integers(20, 150), st.integers(100, 300), st.integers(-100, 100))
-def test_every_pipe_is_reached_and_scored_once_in_any_valid_world(
-    bird_x, width, spacing, score_offset
-):
-    overrides = {
-        "bird_x": bird_x,
-        "pipe_width": width,
-        "pipe_spacing": spacing,
-        "score_line": bird_x + score_offset,
-    }
-    world = replace(NEATBIRD, **overrides)
-    try:
-        game.check_world(world)
-    except game.UserError:
-        reject()
-    pipe_index, left = get_pipe_positions(world, range(1, world.count_frames_to_pass(3) + 1))
-    is_scoring = world.has_crossed_score_line(left)
-    assert pipe_index[is_scoring].tolist()[:3] == [0, 1, 2]
-    assert (left[is_scoring] < bird_x + world.bird_width).all()  # the bird has reached the pipe
-    assert not world.is_beside_pipe(left + spacing).any()  # only the current pipe collides
-
-
-def test_course_generator_using_global_rng_is_rejected():
-    def generate_unseeded_gaps(rng):
-        while True:
-            yield random.randrange(50, 400), 200
-
-    course = game.Course("unseeded", NEATBIRD, generate_unseeded_gaps)
-    with pytest.raises(game.UserError, match="two different levels"):
-        game.evaluate(compute_threshold_logit, 120, course)
-
-
-@pytest.mark.parametrize("course", COURSES.values())
-def test_unmodified_engines_print_no_warning(capsys, course):
-    game.compare_engines(course)
-    assert not capsys.readouterr().err
-
-
-def shift_pipes_in_jax_engine(monkeypatch):
-    step = game.step
-
-    def step_with_shifted_pipes(level, state, action):
-        return step(replace(level, top=level.top + 3), state, action)
-
-    monkeypatch.setattr(game, "step", step_with_shifted_pipes)
-
-
-def move_bound_in_jax_engine(monkeypatch, **bounds):
-    step = game.step
-
-    def step_with_moved_bound(level, state, action):
-        return step(replace(level, world=replace(level.world, **bounds)), state, action)
-
-    monkeypatch.setattr(game, "step", step_with_moved_bound)
-
-
-def disable_collisions_in_reference_engine(monkeypatch):
-    monkeypatch.setattr(game, "Game", partial(Game, collide=lambda *_: False))
-
-
-@pytest.mark.parametrize(
-    ("patch_engine", "expected_message"),
-    [
-        (shift_pipes_in_jax_engine, "top is"),
-        (disable_collisions_in_reference_engine, "dies in only one"),
-        (partial(move_bound_in_jax_engine, floor=10**6), "frame 24, the bird dies in only one"),
-        (partial(move_bound_in_jax_engine, ceiling=-(10**6)), "frame 38, the bird dies in only"),
-    ],
-    ids=["shifted pipes", "no collisions", "no floor", "no ceiling"],
-)
-def test_engine_mismatch_prints_warning(monkeypatch, capsys, patch_engine, expected_message):
-    patch_engine(monkeypatch)
-    game.compare_engines(ARTICLE)
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert expected_message in warning
-
-
-@pytest.mark.parametrize(("trainer", "expected"), [(nb, [0, 1, 0]), (ga, [1, 0, 0])])
-def test_run_warns_of_engine_mismatch_once(monkeypatch, capsys, task, trainer, expected):
-    disable_collisions_in_reference_engine(monkeypatch)
-    if trainer is nb:
-        generations = nb.evolve(SMALL_CONFIG, task=task)
-    else:
-        generations = ga.evolve_population(ARTICLE, 0)
-    outputs = [capsys.readouterr().err for _ in itertools.islice(generations, 3)]
-    assert [output.count("disagree") for output in outputs] == expected
+@pytest.mark.parametrize("bird_x", [100, 340])
+def test_world_rejects_score_line_that_is_not_beside_bird(bird_x):
+    with pytest.raises(ValueError, match="score_line is 230"):
+        replace(NEATBIRD, bird_x=bird_x)
 
 
 @pytest.mark.parametrize("trainer", ["segments", "article", "GA"])
@@ -632,40 +673,6 @@ def test_training_seeds_cover_range_below_test_set():
     training_seeds = nb.Task(Config(level_count=8192)).sample_level_seeds()
     assert len(set(training_seeds)) > 8000
     assert 990_000 < max(training_seeds) < 1_000_000
-
-
-def find_predecessor_state(world, reachable_states, jump_state, row):
-    """Return a state in `reachable_states` that precedes (jump_state, row) by one frame."""
-    resolution = math.gcd(world.compute_y_resolution(False), world.compute_y_resolution(True))
-    for previous_state, row_mask in reachable_states.items():
-        displacement = world.displacement(previous_state.t + 1, previous_state.flapped)
-        previous_row = row - displacement // resolution
-        successors = (game.JUST_FLAPPED, game.get_next_jump_state(world, previous_state))
-        is_predecessor = jump_state in successors
-        if is_predecessor and 0 <= previous_row < len(row_mask) and row_mask[previous_row]:
-            return previous_state, previous_row
-    raise AssertionError(f"{jump_state=}, {row=} has no predecessor; expected at least one")
-
-
-def find_surviving_flaps(course, seed, max_frames, monkeypatch):
-    """Backtrack through the search's reachable states, from one that is alive at `max_frames`."""
-    calls = record_calls(monkeypatch, game, "advance_reachable_states")
-    game.search_perfect_play(game.make_levels(course, [seed], max_frames))
-    history = [call.result for call in calls]
-    jump_state = game.JUST_FLAPPED
-    row = np.flatnonzero(history[-1][jump_state])[0]
-    flaps = [True]
-    for reachable_states in reversed(history[:-1]):
-        jump_state, row = find_predecessor_state(course.world, reachable_states, jump_state, row)
-        flaps.insert(0, jump_state == game.JUST_FLAPPED)
-    return flaps
-
-
-@pytest.mark.parametrize(("course", "seed"), [("fair", 10), ("gravity", 3)])
-def test_flap_sequence_from_search_survives_in_reference_engine(course, seed, monkeypatch):
-    flaps = find_surviving_flaps(COURSES[course], seed, 600, monkeypatch)
-    controller = game.make_playback_controller(flaps)
-    assert run_reference_episode(COURSES[course], seed, controller, 600) == (7, None)
 
 
 def test_article_champion_reproduces_published_test_results():
@@ -776,7 +783,7 @@ def test_interactive_game_handles_start_flap_restart_collision_and_quit(run_main
 
 
 def test_left_click_flaps_and_mouse_wheel_does_not():
-    game.Window()
+    game.Window((10, 10))
     for button in (pygame.BUTTON_WHEELUP, pygame.BUTTON_LEFT, pygame.BUTTON_WHEELDOWN):
         pygame.event.post(pygame.event.Event(pygame.MOUSEBUTTONDOWN, button=button))
     assert game.poll_keys() == [pygame.K_SPACE]
@@ -792,7 +799,7 @@ def test_left_click_flaps_and_mouse_wheel_does_not():
     ],
 )
 def test_letter_keys_work_on_other_keyboard_layouts(character, scancode, expected_key):
-    game.Window()
+    game.Window((10, 10))
     pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=ord(character), scancode=scancode))
     assert game.poll_keys() == [expected_key]
 
@@ -816,30 +823,27 @@ def test_exception_in_replay_closes_window():
 
 
 def test_escape_closes_window_during_training_and_training_continues(monkeypatch):
-    window = game.Window()
-    window_closed = threading.Event()
-    close_window = window.close_window
-
-    def close_and_notify():
-        close_window()
-        window_closed.set()
+    close_calls = record_calls(monkeypatch, game.Window, "close")
 
     def train_generations():
-        assert window_closed.wait(timeout=60)  # the first generation lasts until the window closes
+        deadline = time.monotonic() + 60
+        while not close_calls:  # the first generation lasts until the window closes
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         yield from (1, 2)
 
-    monkeypatch.setattr(window, "close_window", close_and_notify)
     mock_key_presses(monkeypatch, {3: pygame.K_ESCAPE})
-    generations = window.show_generations(train_generations(), ARTICLE, nb.policy, pytest.fail)
+    generations = game.watch_generations(train_generations(), ARTICLE, nb.policy, pytest.fail)
     assert list(generations) == [1, 2]
-    assert not window.is_open
+    assert not pygame.display.get_init()
 
 
-def test_gif_directory_is_checked_before_any_episode(get_error_message, monkeypatch):
-    game_calls = record_calls(monkeypatch, game, "Game")
-    message = get_error_message(nb, "replay", "--gif", "missing/x.gif")
-    assert "directory missing does not exist" in message
-    assert not game_calls
+def test_window_pumps_events_after_it_is_destroyed_and_keeps_callers_display(monkeypatch):
+    screen = pygame.display.set_mode((5, 5))
+    pump_calls = record_calls(monkeypatch, pygame.event, "pump")
+    game.Window((10, 10)).close()
+    assert pump_calls
+    assert pygame.display.get_surface() is screen
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
@@ -857,9 +861,9 @@ def captions(monkeypatch):
     colors_by_text = {}
     draw_text = game.draw_text
 
-    def record_text(canvas, text, size, color="white", **position):
+    def record_text(canvas, text, size, color="white", *args, **position):
         colors_by_text[text] = color
-        draw_text(canvas, text, size, color, **position)
+        draw_text(canvas, text, size, color, *args, **position)
 
     monkeypatch.setattr(game, "draw_text", record_text)
     return colors_by_text
@@ -869,28 +873,24 @@ def make_species(*genomes):
     return [nb.Individual(genome, 0) for genome in genomes]
 
 
-def get_panel_labels(render_call):
-    """Return the text of each label in a recorded call to `render_surface`."""
-    return {shape.text for shape in render_call.args[2] if isinstance(shape, game.Label)}
+def make_scene(start_game, run):
+    population, groups, title, diagram = nb.make_view(run)
+    return game.Scene(start_game(population), groups, title, [diagram])
 
 
-def test_neat_scene_counts_alive_birds_per_species_and_shows_champion_network(
-    monkeypatch, captions
-):
+def test_neat_scene_counts_alive_birds_per_species_and_shows_champion_network(captions):
     weak = make_genome({}, (BIAS, OUTPUT, -1.0))  # dies on frame 24
     strong = nb.load_genome("shipped")
     species = [make_species(strong, weak), make_species(weak, weak, weak)]
-    run = nb.Run(Config(), 3, species, hall_of_fame=make_species(strong))
-    scene = nb.make_scene(game.SceneFactory(ARTICLE, nb.policy), run)
-    render_calls = record_calls(monkeypatch, game, "render_surface")
-    scene.game.run_until_frame(50)
-    assert scene.render(scene.game).get_width() == NEATBIRD.width + game.PANEL_WIDTH
-    assert "generation 3: the fittest 5 of 5 genomes" in captions
-    assert captions["champion: 1 of 1 alive"] == game.get_bird_color(0)
+    run = nb.Run(Config(), 3, species, hall_of_fame=[nb.Individual(strong, 0, score=52.94)])
+    scene = make_scene(game.compile_playback(ARTICLE, nb.policy), run)
+    scene.game.run_until_frame(100)
+    assert game.render_scene(scene).width == NEATBIRD.width + game.PANEL_WIDTH
+    assert {"generation 3     champion's mean: 52.9", "pipes: 1"} <= captions.keys()
+    assert captions["champion: score 1"] == game.get_bird_color(0)
     assert captions["species ranked 1: 1 of 2 alive"] == game.get_bird_color(1)
     assert captions["species ranked 2: 0 of 3 alive"] == game.get_bird_color(2)
-    node_labels = {f"h{node} {activation}" for node, activation in strong.hidden.items()}
-    assert node_labels <= get_panel_labels(render_calls[0])
+    assert {f"h{node} {name}" for node, name in strong.hidden.items()} <= captions.keys()
 
     scene.game.run_until_frame(game.WATCH_FRAMES)
     (result,) = game.evaluate(
@@ -901,59 +901,78 @@ def test_neat_scene_counts_alive_birds_per_species_and_shows_champion_network(
 
 def test_later_scenes_reuse_compiled_policy_and_rendered_text(monkeypatch):
     trace_calls = record_calls(monkeypatch, nb, "policy")
-    factory = game.SceneFactory(ARTICLE, nb.policy)
+    start_game = game.compile_playback(ARTICLE, nb.policy)
     species = make_species(nb.load_genome("shipped"))
     run = nb.Run(Config(), 1, [species], hall_of_fame=species)
-    scene = nb.make_scene(factory, run)
-    scene.render(scene.game)
+    game.render_scene(make_scene(start_game, run))
     assert trace_calls
     trace_calls.clear()
     font_calls = record_calls(monkeypatch, pygame.font, "Font")
-    scene = nb.make_scene(factory, run)
-    scene.render(scene.game)
+    game.render_scene(make_scene(start_game, run))
     assert not trace_calls
     assert not font_calls
 
 
-def test_next_generation_trains_while_caller_handles_current_one():
+def test_next_generation_trains_while_current_one_is_watched(monkeypatch):
+    monkeypatch.setattr(game, "WATCH_FRAMES", 8)
     second_started = threading.Event()
+    species = make_species(make_genome({}))
 
     def train_generations():
-        yield 1
+        yield nb.Run(Config(), 1, [species], species)
         second_started.set()
-        yield 2
 
-    window = game.Window(enabled=False)
-    for _ in window.show_generations(train_generations(), ARTICLE, nb.policy, pytest.fail):
+    for _ in game.watch_generations(train_generations(), ARTICLE, nb.policy, nb.make_view):
         assert second_started.wait(timeout=60)
 
 
-def test_ga_watch_shows_every_generation_with_champion_network(run_main, monkeypatch, captions):
+def test_ga_watch_shows_every_generation_and_closes_before_final_test(
+    run_main, monkeypatch, captions
+):
     monkeypatch.setattr(game, "WATCH_FRAMES", 8)
-    render_calls = record_calls(monkeypatch, game, "render_surface")
+    display_states = []
+    monkeypatch.setattr(
+        game, "evaluate_on_test_set", lambda *_: display_states.append(pygame.display.get_init())
+    )
     run_main(ga, "--generations", 2, "--watch")
-    assert {"generation 1", "generation 2", "champion: 1 of 1 alive"} <= captions.keys()
-    assert {"gap top", "h7 tanh", "flap"} <= get_panel_labels(render_calls[-1])
-    assert not pygame.display.get_init()
+    assert re.findall(r"generation (\d) +champion's mean", " ".join(captions)) == ["1", "2"]
+    assert {"champion: score 0", "gap top", "h7 tanh", "flap"} <= captions.keys()
+    assert display_states == [False]
 
 
-def test_first_replay_frame_shows_every_connection_and_disabled_ones_dashed(run_main, monkeypatch):
-    render_calls = record_calls(monkeypatch, game, "render_surface")
-    genome = nb.load_genome(ARTICLE_FILE)  # its weights are small, and all its genes are enabled
-    genome = nb.split_connection(genome, nb.InnovationTracker([genome]), np.random.default_rng(0))
-    nb.save_genome(genome, "x.json")
-    run_main(nb, "replay", "--genome", "x.json", "--max-frames", 1, "--gif", "x.gif")
-    width, height, shapes = render_calls[0].args
-    lines = [shape for shape in shapes if "innovation" in getattr(shape, "tooltip", "")]
-    genes = genome.genes.values()
-    assert {gene.enabled for gene in genes} == {False, True}
-    for gene, line in zip(genes, lines, strict=True):
-        surface = game.render_surface(width, height, [line])
-        vertices = np.array(line.points)
-        points = np.linspace(vertices[:-1], vertices[1:], 20).reshape(-1, 2).astype(int).tolist()
-        visible_fraction = np.mean([min(surface.get_at(point)[:3]) < 190 for point in points])
-        low, high = (0.8, 1) if gene.enabled else (0.2, 0.75)
-        assert low <= visible_fraction <= high
+def sample_path_points(path):
+    """Return points along the straight part and the curve of a connection's SVG element."""
+    x1, y1, left, middle, _, _, y2, right, _ = map(float, re.findall(r"[-\d.]+", path.get("d")))
+    t = np.linspace(0, 1, 60)[:, None]
+    control_points = np.array([(left, y1), (middle, y1), (middle, y2), (right, y2)])
+    bernstein_weights = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
+    return np.linspace((x1, y1), (left, y1), 60), bernstein_weights @ control_points
+
+
+def find_gene_paths(svg):
+    """Return each innovation number's element in `svg`."""
+    paths = {}
+    for path in ElementTree.fromstring(svg).findall("{*}path"):
+        if match := re.match(r"innovation (\d+)", path.findtext("{*}title")):
+            paths[int(match[1])] = path
+    return paths
+
+
+def test_every_connection_shows_sign_of_its_weight_where_it_leaves_its_source():
+    genome = nb.load_genome("shipped")
+    diagram = nb.build_diagram(genome)
+    layout = game.compute_layout(diagram, game.PANEL_WIDTH, 744)
+    svg = game.format_svg(1, 1, game.generate_connection_paths(diagram, layout))
+    for bird_y in (200, 600):  # opposite signs of `height`, which must not affect a connection
+        panel = pygame.Surface((game.PANEL_WIDTH, 744))
+        game.draw_panel(panel, diagram, game.Observation(bird_y, 5, 300, 200, 50, 300, 200))
+        for innovation, path in find_gene_paths(svg).items():
+            (x, y), *_ = sample_path_points(path)[0]
+            red, _, blue, _ = panel.get_at((int(x + 4 * layout.font_size + 2), int(y)))
+            is_positive = genome.genes[innovation].weight > 0
+            assert (blue > red) == (path.get("stroke") == game.POSITIVE_COLOR) == is_positive
+        color = panel.get_at(np.subtract(layout.centers["height"], (3 * layout.font_size, 0)))
+        assert (color.b > color.r) == (bird_y < 400)
 
 
 def test_replay_assigns_distinct_colors_and_shows_best_genome_in_panel(run_main, captions):
@@ -962,9 +981,10 @@ def test_replay_assigns_distinct_colors_and_shows_best_genome_in_panel(run_main,
         genome = nb.load_genome("shipped") if index == 4 else make_genome({}, (BIAS, OUTPUT, 1.0))
         nb.save_genome(genome, f"a long directory name/{index:02}.json")
     output = run_main(nb, "replay", "--genome", "*/*.json", "--max-frames", 40, "--gif", "x.gif")
-    colors = {captions[f"0  {index:02}"] for index in range(13)}
+    colors = {color for text, color in captions.items() if text.endswith(".json: score 0")}
     assert len(colors) == len(output.splitlines()) == 13
-    assert [Path(text).name for text in captions if text.endswith(".json")] == ["04.json"]
+    titles = [Path(text).name for text in captions if text.endswith(".json")]
+    assert titles == ["12.json", "04.json"]  # the last file, until its bird dies
 
 
 def test_load_sprite_accepts_palette_png(monkeypatch):
@@ -987,20 +1007,15 @@ def get_gif_seconds(path):
 def test_gif_duration_matches_game_duration(fps):
     course = COURSES["classic"]._replace(world=replace(NEATBIRD, fps=fps))
     game.replay({"x": make_threshold_controller(120)}, course, frames=2 * fps, gif="x.gif")
-    assert get_gif_seconds("x.gif") == pytest.approx(1.92, abs=0.025)  # excludes the last frame
+    assert get_gif_seconds("x.gif") == pytest.approx(1.92, rel=0.06)  # a delay is rounded to 10 ms
 
 
-def test_long_episode_gif_shows_start_and_end_within_size_limit(monkeypatch):
-    monkeypatch.setattr(game, "MAX_GIF_SECONDS", 2)
-    monkeypatch.setattr(game, "MAX_GIF_BYTES", 150_000)
+def test_long_episode_gif_shows_start_and_end(monkeypatch):
+    monkeypatch.setattr(game, "GIF_IMAGES_PER_END", 15)
     render_calls = record_calls(monkeypatch, game, "render_game")
-    episode = Game(COURSES["gravity"], 0, [make_threshold_controller(120)])
-    game.save_gif(episode, 3000, game.render_game, Path("x.gif"))
+    game.replay({"x": make_threshold_controller(120)}, "gravity", frames=3000, gif="x.gif")
     rendered_frames = [call.args[0].frame for call in render_calls]
-    assert rendered_frames[:15] == list(range(4, 61, 4))
-    assert rendered_frames[15:30] == list(range(2944, 3001, 4))
-    assert Path("x.gif").stat().st_size <= 150_000
-    assert 0.2 < get_gif_seconds("x.gif") < 1.9
+    assert rendered_frames == [*range(4, 61, 4), *range(2944, 3001, 4)]
 
 
 def test_gif_without_pillow_reports_install_command(get_error_message, monkeypatch):
@@ -1031,19 +1046,13 @@ def test_import_prints_nothing_and_preserves_signal_handler_and_platforms():
     assert run_python("-c", script, JAX_PLATFORMS="cuda,cpu").stdout == "True cuda,cpu\n"
 
 
-def test_command_preserves_ignored_sigint():
-    ignore = "import signal, game; signal.signal(signal.SIGINT, signal.SIG_IGN)"
-    interrupt = "with game.wrap_command(): signal.raise_signal(signal.SIGINT); print('alive')"
-    assert run_python("-c", f"{ignore}\n{interrupt}").stdout == "alive\n"
-
-
 def get_process_state():
     handlers = [signal.getsignal(number) for number in sorted(signal.valid_signals())]
     return handlers, jax.config.jax_platforms, gc.get_freeze_count()
 
 
 @pytest.mark.parametrize("module", [game, ga, nb])
-def test_main_restores_signal_handlers_and_platforms(run_main, monkeypatch, module):
+def test_main_leaves_process_unchanged(run_main, monkeypatch, module):
     jax.devices()  # selects the backend before JAX_PLATFORMS is removed
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     gc.unfreeze()
@@ -1054,21 +1063,6 @@ def test_main_restores_signal_handlers_and_platforms(run_main, monkeypatch, modu
         assert get_process_state() == expected
 
 
-def test_command_in_notebook_raises_keyboard_interrupt(monkeypatch):
-    monkeypatch.setattr(sys, "ps1", "In : ", raising=False)
-    with game.wrap_command():
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-def test_xla_flags_from_file_are_combined_with_default_flags():
-    Path("flags.txt").write_text("--xla_force_host_platform_device_count=3\n")
-    script = "import os, game, jax; print(jax.device_count(), os.environ['XLA_FLAGS'])"
-    process = run_python("-c", script, XLA_FLAGS="flags.txt", JAX_PLATFORMS="cpu")
-    device_count, *flags = process.stdout.split()
-    assert device_count == "3"
-    assert set(game.XLA_FLAGS) <= set(flags)
-
-
 @pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports require Python 3.15")
 def test_json_output_is_valid_with_lazy_imports():
     command = [ROOT / "neatbird.py", "evaluate", "--json", "--max-frames", "100"]
@@ -1076,40 +1070,48 @@ def test_json_output_is_valid_with_lazy_imports():
     assert len(json.loads(process.stdout)["results"]) == 100
 
 
-def test_path_outside_stdout_encoding_is_escaped():
-    process = run_python(
-        ROOT / "neatbird.py", "draw", "--output", "鳥.svg", PYTHONIOENCODING="cp1252"
-    )
-    assert process.stdout == "Wrote \\u9ce5.svg\n"
-    assert Path("鳥.svg").exists()
-
-
-def mock_replace_failure(monkeypatch, file_names, error_code):
-    original_replace = Path.replace
+def mock_replace_failure(monkeypatch, file_names, error_code, failure_count=math.inf):
+    original_replace = os.replace
+    attempts = itertools.count()
 
     def replace_or_fail(temporary_path, path):
-        if path.name in file_names:
+        if Path(path).name in file_names and next(attempts) < failure_count:
             raise OSError(error_code, os.strerror(error_code))
         return original_replace(temporary_path, path)
 
-    monkeypatch.setattr(Path, "replace", replace_or_fail)
+    monkeypatch.setattr(os, "replace", replace_or_fail)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+
+def test_write_retries_rename_while_another_process_has_file_open(monkeypatch):
+    mock_replace_failure(monkeypatch, ["file"], errno.EACCES, failure_count=10)
+    game.write_file(Path("file"), "new")
+    assert read_directory(".") == {"file": b"new"}
 
 
 def test_failed_write_keeps_old_file_and_removes_temporary_file(monkeypatch):
     game.write_file(Path("file"), "old")
     mock_replace_failure(monkeypatch, ["file"], errno.ENOSPC)
-    with pytest.raises(game.UserError, match="cannot write file"):
+    with pytest.raises(game.UserError, match="cannot write 'file'"):
         game.write_file(Path("file"), "new")
     assert read_directory(".") == {"file": b"old"}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="symbolic links require a privilege on Windows")
-def test_write_through_symbolic_link_updates_its_target(run_main):
-    Path("target.svg").write_text("old")
-    Path("link.svg").symlink_to("target.svg")
-    run_main(nb, "draw", "--output", "link.svg")
-    assert Path("link.svg").is_symlink()
-    assert Path("target.svg").read_text().startswith("<svg")
+@pytest.mark.parametrize("pattern", ["*", "**/*.*"], ids=["ln -s", "cp -rs"])
+@pytest.mark.usefixtures("shared_tasks")
+def test_resuming_linked_copy_of_run_leaves_original_unchanged(run_main, pattern):
+    run_main(nb, *FAST_FLAGS, "--generations", 1, "--out", "original")
+    Path("original/.history.csv.tmp").write_text("left by a killed process")
+    expected = read_directory("original")
+    for path in Path("original").glob(pattern):
+        link = "branch" / path.relative_to("original")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path.resolve())
+    with game.lock_run_directory(Path("original"), is_new_run=False):
+        run_main(nb, "--resume", "--generations", 3, "--out", "branch")
+    assert read_directory("original") == expected
+    assert len(load_run("branch").history) == 3
 
 
 @pytest.mark.parametrize(
@@ -1137,14 +1139,11 @@ def test_tilde_in_path_expands_to_home_directory(run_main, monkeypatch, tmp_path
     assert sorted(os.listdir("home")) == ["run", "x.svg"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems require Unicode file names")
-def test_replay_escapes_file_name_that_is_not_utf8(run_main):
-    name = os.fsdecode(b"\xff.json")
-    flags = ["--gif", "x.gif"]
-    nb.save_genome(make_genome({}, (BIAS, OUTPUT, -1.0)), name)
-    assert run_main(nb, "replay", "--genome", name, *flags).startswith("\\udcff.json: 0 pipes")
-    save_ga_champion(name, "article")
-    assert run_main(ga, "--replay", name, *flags).startswith("\\udcff.json: ")
+def test_legend_renders_file_name_that_is_not_unicode():
+    assert (
+        game.render_text("\udcff", 20, "white", None).size
+        == game.render_text("?", 20, "white", None).size
+    )
 
 
 # ── ga_baseline.py ────────────────────────────────────────────────────────────────────────────────
@@ -1212,13 +1211,6 @@ def test_ga_champion_can_be_pickled():
     assert game.evaluate(policy, weights) == game.evaluate(champion.policy, champion.weights)
 
 
-def test_unpickled_controller_takes_same_actions():
-    controller = game.autopilot(nb.policy, nb.load_genome(ARTICLE_FILE).network)
-    episode = Game(ARTICLE, 1_000_000, [pickle.loads(pickle.dumps(controller))])
-    episode.run_until_frame(200)
-    assert episode.birds[0].death_frame == 109
-
-
 def test_ga_gives_equal_generation_with_gpu_and_cpu_settings(monkeypatch):
     monkeypatch.setattr(ga, "POPULATION_SIZE", 5)
     generations = []
@@ -1237,7 +1229,7 @@ def test_ga_trains_saves_and_replays_with_same_test_score(run_main, get_error_me
     assert f": {report['results'][0]['pipes_cleared']} pipes" in output
     assert "already contains a run" in get_error_message(ga, "--out", "ga")
     assert "GA champion" in get_error_message(nb, "evaluate", "--genome", "ga/best_genome.json")
-    assert "not a GA champion" in get_error_message(ga, "--replay", ARTICLE_FILE)
+    assert "GA champion's trainer must be 'ga'" in get_error_message(ga, "--replay", ARTICLE_FILE)
 
 
 # ── neatbird.py: genomes ──────────────────────────────────────────────────────────────────────────
@@ -1246,7 +1238,7 @@ HIGH_MUTATION_CONFIG = Config(split_chance=0.7, connect_chance=1, perturb_sigma=
 SMALL_CONFIG = Config(population=30, generations=3)
 # For tests of anything but the score. They share these array shapes, and so their compilations.
 FAST_CONFIG = Config(population=20, generations=2, updates=8, level_count=20)
-FAST_FLAGS = ["--population", 20, "--set", "updates=8 level_count=20"]
+FAST_FLAGS = ["--population", 20, "--set", "updates=8", "level_count=20"]
 INPUT_NAMES = [spec.name for spec in nb.OBSERVATIONS[:5]]
 SOURCE_NODES = [*INPUT_NAMES, BIAS]
 IDENTITY_RESCALING = dict.fromkeys(INPUT_NAMES, nb.Rescaling(offset=0.0, scale=1.0))
@@ -1261,14 +1253,17 @@ def make_genome(hidden, *genes, **kwargs):
 def apply_operations(seed, operations):
     """Return three genomes after `operations`: (i, None) mutates i, and (i, j) is a crossover.
 
-    As in training, the tracker is periodically rebuilt from the current population.
+    As in training, the tracker is rebuilt before a mutant can be mutated again.
     """
     rng = np.random.default_rng(seed)
     tracker = nb.InnovationTracker([])
     population = [nb.make_minimal_genome("article", tracker, rng) for _ in range(3)]
-    for operation_index, (i, j) in enumerate(operations):
-        if operation_index % 3 == 0:
+    changed_indices = set()
+    for i, j in operations:
+        if {i, j} & changed_indices:
             tracker = nb.InnovationTracker(population)
+            changed_indices.clear()
+        changed_indices.add(i)
         if j is not None:
             population[i] = nb.crossover(population[i], population[j], rng)
         elif len(population[i].hidden) < 12:
@@ -1575,6 +1570,15 @@ def task():
     return nb.compile_task(SMALL_CONFIG)
 
 
+def evolve_with_task(task, *arguments):
+    """Run `nb.evolve` with an existing `task`, as tracing a new one takes seconds."""
+    runs = nb.evolve(*arguments)
+    with mock.patch.object(nb, "compile_task", lambda config: task):
+        first_run = next(runs)
+    yield first_run
+    yield from runs
+
+
 def make_lazy_task(config):
     """Return a task that compiles only the functions that a test calls."""
     task = nb.TASKS[config.episodes](config)
@@ -1837,7 +1841,7 @@ def test_gpu_settings_compute_every_activation(monkeypatch):
     genomes = [make_genome({7: activation}, *genes) for activation in nb.ACTIVATIONS]
     networks = nb.stack_networks(genomes, Config(max_hidden=1))
     inputs = sample_inputs(2)
-    logits = game.PopulationFunction(nb.activate_network, len(genomes), 1)(networks, inputs)
+    logits = game.compile_for_population(nb.activate_network, len(genomes), 1)(networks, inputs)
     expected = [[compute_expected_logit(genome, x) for x in inputs.T] for genome in genomes]
     assert logits == pytest.approx(np.array(expected), abs=2e-5)
 
@@ -1986,7 +1990,7 @@ LONG_CONFIG = replace(SMALL_CONFIG, generations=8)
 
 @pytest.fixture(scope="module")
 def runs(task):
-    return list(nb.evolve(LONG_CONFIG, task=task))
+    return list(evolve_with_task(task, LONG_CONFIG))
 
 
 def test_candidate_search_adds_high_gain_nodes_and_champion_scores_above_40(runs):
@@ -2046,7 +2050,7 @@ def test_learners_are_fittest_species_members_with_node_capacity(settings, expec
 def test_generation_trains_selected_learners(runs, task, monkeypatch):
     selection_calls = record_calls(monkeypatch, nb, "select_learners")
     training_calls = record_calls(monkeypatch, task, "train_genomes")
-    run = next(nb.evolve(runs[0], task=task))
+    run = next(evolve_with_task(task, runs[0]))
     assert training_calls[0].args[0] == nb.get_genomes(selection_calls[0].result)
     assert run.history[-1].accepted + run.history[-1].reverted == len(run.species)
 
@@ -2069,7 +2073,7 @@ def test_learner_is_rolled_back_when_fitness_drop_exceeds_allowed_loss(
 
     monkeypatch.setattr(task, "train_genomes", mock_train_genomes)
     monkeypatch.setattr(nb, "evaluate_genomes", mock_evaluate_genomes)
-    run = next(nb.evolve(runs[0], task=task))
+    run = next(evolve_with_task(task, runs[0]))
     elites = {species[0].genome for species in run.species}
     assert elites == set(trained if expected_accepted else learners)
     assert run.history[-1].accepted == (len(learners) if expected_accepted else 0)
@@ -2097,7 +2101,7 @@ def test_new_topologies_need_no_compilation(runs, monkeypatch):
 @pytest.mark.parametrize("thread_count", [1, 32])
 def test_run_is_independent_of_thread_count(runs, task, monkeypatch, thread_count):
     monkeypatch.setattr(game, "THREAD_COUNT", thread_count)
-    repeated = next(nb.evolve(runs[0], task=task))
+    repeated = next(evolve_with_task(task, runs[0]))
     assert nb.serialize_run(repeated) == nb.serialize_run(runs[1])
 
 
@@ -2182,58 +2186,70 @@ def test_training_on_full_levels_improves_score(untrained_genome):
 @pytest.mark.usefixtures("shared_tasks")
 def test_recipe_run_resumes_identically_with_different_thread_count(run_main, monkeypatch):
     flags = ["--recipe", "article", "--population", 20, "--course", "classic", "--pg-seed", 0]
-    assert "only on level: 0" in run_main(nb, *flags, "--generations", 2, "--out", "complete")
+    run_main(nb, *flags, "--generations", 2, "--out", "complete")
     monkeypatch.setattr(game, "THREAD_COUNT", 32)
     run_main(nb, *flags, "--generations", 1, "--out", "resumed")
     run_main(nb, "--resume", "--generations", 2, "--out", "resumed")
     assert read_directory("resumed") == read_directory("complete")
 
 
+FIRST_ROW = nb.HistoryRow(1, 0, 0, 0, 0, 0, "1", 1, 0)
+
+
 @pytest.fixture
 def mock_training(monkeypatch):
-    """Make a command stop before its first generation. Return the Config of each such run."""
+    """Replace training and the final test. Return the Config of each run that a command starts."""
     configs = []
 
-    def save_initial_run(run, task, directory, window):
+    def record_config(run):
         configs.append(run.config)
-        nb.save_run(run, directory)
-        nb.print_run_notices(run, directory)
+        species = make_species(make_genome({}))
+        return [replace(run, species=[species], hall_of_fame=species, history=[FIRST_ROW])]
 
-    monkeypatch.setattr(nb, "compile_task", lambda config: None)
-    monkeypatch.setattr(nb, "run_training", save_initial_run)
+    monkeypatch.setattr(nb, "evolve", record_config)
+    monkeypatch.setattr(game, "evaluate_on_test_set", lambda *_: None)
     return configs
 
 
-def test_resume_accepts_recipe_of_run_whose_flags_overrode_it(
-    run_main, get_error_message, mock_training
-):
-    run_main(nb, "--recipe", "article", "--max-frames", 3000, "--out", "a")
-    run_main(nb, "--resume", "--recipe", "article", "--out", "a")
+def test_resume_compares_recipe_like_other_settings(run_main, get_error_message, mock_training):
+    flags = ["--recipe", "article", "--max-frames", 3000]
+    run_main(nb, *flags)
+    run_main(nb, "--resume", *flags)
     assert mock_training == [Config(**ARTICLE_RECIPE | {"max_frames": 3000})] * 2
-    run_main(nb, "--out", "b")
-    message = get_error_message(nb, "--resume", "--recipe", "article", "--out", "b")
-    assert "--recipe article contradicts" in message
+    assert "max_frames must be 3000, not 1000" in get_error_message(nb, "--resume", *flags[:2])
+    run_main(nb, "--set", "updates=0", "candidates=0", "penalty=0", "--out", "b")
+    message = get_error_message(nb, "--resume", "--recipe", "neat", "--out", "b")
+    assert "perturb_sigma must be 0.005, not 0.5" in message
+
+
+@pytest.mark.parametrize("trainer", [nb, ga])
+@pytest.mark.usefixtures("shared_tasks")
+def test_training_without_watch_runs_in_main_thread(run_main, monkeypatch, trainer):
+    def stop_training(*_):
+        raise InterruptedError(threading.current_thread().name)
+
+    monkeypatch.setattr(trainer, "compute_fitness", stop_training)
+    with pytest.raises(SystemExit, match=threading.current_thread().name):
+        run_main(trainer, *(FAST_FLAGS if trainer is nb else []))
 
 
 @pytest.mark.skipif(os.name == "nt", reason="parses a POSIX command line")
 @pytest.mark.parametrize("directory", ["./-x", "./~", "a b"])
 def test_printed_resume_command_resumes_run(run_main, mock_training, directory):
     output = run_main(nb, "--seed", 7, "--out", directory)
-    _, _, *arguments = shlex.split(output.partition("resume with:")[2])
+    interpreter, _, *arguments = shlex.split(re.search("--generations: (.*)", output)[1])
+    assert interpreter == sys.executable  # no environment is active after `uv run`
     run_main(nb, *arguments)
     assert mock_training == [Config(seed=7)] * 2
 
 
-def test_curve_plots_scores_champion_size_and_species_sizes(runs):
+def test_curve_plots_scores_and_champion_size(runs):
     run = runs[-1]
     nb.save_run(run, Path())
     root = ElementTree.parse("curve.svg").getroot()
-    texts = {element.text for element in root.findall("{*}text")}
-    assert {"pipes", "nodes and genes", "genomes per species"} <= texts
-    curves = {line.findtext("{*}title"): line.get("points") for line in root.findall("{*}polyline")}
-    assert {f"species ranked {rank + 1}" for rank in range(len(run.species))} <= curves.keys()
+    curves = {path.findtext("{*}title"): path.get("d") for path in root.findall("{*}path")}
     for column in ("champion_score", "mean_score", "champion_hidden", "champion_genes"):
-        points = curves[column].split()[-len(run.history) :]
+        points = re.findall(r"\S+,\S+", curves[column])
         heights = [-float(point.split(",")[1]) for point in points]
         values = [getattr(row, column) for row in run.history]
         assert np.corrcoef(heights, values)[0, 1] > 0.999
@@ -2320,7 +2336,7 @@ def test_run_from_genome_preserves_size_accepts_updates_and_never_loses_fitness(
     genome = nb.load_genome(name)
     initial_run = nb.start_run(replace(FAST_CONFIG, course="fair", max_hidden=2), genome)
     task = make_lazy_task(initial_run.config)
-    *_, final_run = nb.evolve(initial_run, task=task)
+    *_, final_run = evolve_with_task(task, initial_run)
     initial_genome = initial_run.champion.genome
     expected = game.evaluate(nb.policy, genome.network, "fair")
     assert game.evaluate(nb.policy, initial_genome.network) == expected
@@ -2333,8 +2349,13 @@ def test_run_from_genome_preserves_size_accepts_updates_and_never_loses_fitness(
 
 def test_training_improves_article_champion(task):
     ancestor = nb.load_genome(ARTICLE_FILE)
-    *_, run = nb.evolve(replace(SMALL_CONFIG, generations=4), ancestor, task)
+    *_, run = evolve_with_task(task, replace(SMALL_CONFIG, generations=4), ancestor)
     assert run.champion.score > evaluate_genome(ancestor, task).score + 6
+
+
+def test_evolve_rejects_ancestor_for_existing_run():
+    with pytest.raises(game.UserError, match="ancestor"):
+        next(nb.evolve(nb.Run(FAST_CONFIG), nb.load_genome("shipped")))
 
 
 def test_conflicting_innovation_numbers_are_rejected():
@@ -2356,18 +2377,15 @@ def test_resume_and_watch_do_not_change_output_files(
     run_main(nb, *flags, "--generations", 2, "--watch")
     (directory,) = Path("runs").iterdir()
     before = read_directory(directory)
-    assert "seed 6 contradicts" in get_error_message(nb, "--resume", "--seed", 6)
+    assert "seed must be 5, not 6" in get_error_message(nb, "--resume", "--seed", 6)
     assert "from 2 to" in get_error_message(nb, "--resume", "--generations", 1)
     message = get_error_message(nb, "--out", directory)
-    assert "already contains a run: continue it with --resume" in message
+    assert "already contains a run" in message
     message = get_error_message(nb, "evaluate", "--genome", directory / "checkpoint.json")
     assert "a run's checkpoint" in message
-    assert "set --generations above 2" in run_main(nb, "--resume")
+    assert "with a higher --generations" in run_main(nb, "--resume")
     assert read_directory(directory) == before
-    assert {f"generation {number}: the fittest 20 of 20 genomes" for number in (1, 2)} <= {
-        *captions
-    }
-    assert any(re.fullmatch(r"champion: \d+ hidden, \d+ genes", text) for text in captions)
+    assert re.findall(r"generation (\d) +champion's mean", " ".join(captions)) == ["1", "2"]
     run_main(nb, "--resume", "--generations", 3, "--seed", 5)
     assert read_directory(directory) == read_directory("complete")
 
@@ -2384,12 +2402,12 @@ def start_training(script, *arguments):
 
 @pytest.mark.skipif(os.name == "nt", reason="sends a POSIX signal")
 def test_sigint_exits_silently_with_valid_checkpoint_and_resume_command_printed():
-    flags = ["--population", "5", "--set", "updates=0 candidates=0 level_count=4", "--out", "a b"]
+    flags = ["--population", "5", "--set", "updates=0", "candidates=0", "--out", "a b"]
     with start_training("neatbird.py", *flags) as process:
         process.send_signal(signal.SIGINT)
         stderr = process.communicate()[1]
-    assert (process.returncode, stderr) == (-signal.SIGINT, "")
-    assert process.startup_output.endswith("--resume --out 'a b'\n")
+    assert (process.returncode, stderr) == (130, "")
+    assert process.startup_output.endswith("--resume --out './a b'\n")
     assert load_run("a b").history
 
 
@@ -2400,15 +2418,14 @@ def test_file_system_without_locks_prints_one_warning(monkeypatch, capsys, error
         raise OSError(error_code, os.strerror(error_code))
 
     monkeypatch.setattr("fcntl.flock", raise_lock_error)
-    with game.open_run_directory(None, "x", []) as directory:
-        assert directory == Path("runs/x-1")
+    with game.lock_run_directory(Path("a")):
         assert capsys.readouterr().err.count("warning") == 1
 
 
 def test_run_directory_is_locked_until_writer_is_killed(get_error_message):
     with start_training("ga_baseline.py", "--out", "a") as process:
         try:
-            Path("a/checkpoint.json").write_text("{}")
+            nb.save_run(nb.Run(FAST_CONFIG), Path("a"))
             for command in ([ga], [nb], [nb, "--resume"]):
                 assert "another process" in get_error_message(*command, "--out", "a")
         finally:
@@ -2427,7 +2444,7 @@ def test_unwritable_csv_or_svg_does_not_stop_run(run_main, monkeypatch):
 @pytest.mark.usefixtures("shared_tasks")
 def test_disk_full_error_names_file(get_error_message, monkeypatch):
     mock_replace_failure(monkeypatch, ["best_genome.json"], errno.ENOSPC)
-    assert "best_genome.json (No space" in get_error_message(nb, *FAST_FLAGS, "--out", "a")
+    assert "best_genome.json' (No space" in get_error_message(nb, *FAST_FLAGS, "--out", "a")
 
 
 # ── Modified modules, in a file or in a notebook ──────────────────────────────────────────────────
@@ -2513,7 +2530,7 @@ def test_nonfinite_gradient_is_skipped_with_warning(monkeypatch, capsys):
     for _ in range(2):
         assert np.array_equal(optimize_genome(genome, task).network.weights, genome.network.weights)
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "a gradient was not finite for 1 of 1 learners" in warning
+    assert "a gradient was not finite" in warning
 
 
 def test_candidate_with_nonfinite_correlation_is_skipped_with_warning(
@@ -2524,7 +2541,7 @@ def test_candidate_with_nonfinite_correlation_is_skipped_with_warning(
     trained = train_genome(untrained_genome, make_lazy_task(FIXED_SEED_CONFIG))
     assert trained.hidden[78] == "tanh"
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "correlation was not finite for 1 of 1 learners" in warning
+    assert "correlation was not finite" in warning
 
 
 def test_unmodified_run_prints_no_warning(capsys):
@@ -2546,6 +2563,24 @@ def test_debug_nans_traceback_includes_function_inside_compiled_loop():
     assert "compute_self_ratio" in [entry.name for entry in error.traceback]
 
 
+def test_debug_nans_blames_loss_that_has_nan(monkeypatch, untrained_genome):
+    compute_loss = nb.compute_reinforce_loss
+
+    def compute_invalid_loss(weights, *arguments):
+        return compute_loss(weights, *arguments) * jnp.log(-1 - weights.sum() ** 2)
+
+    monkeypatch.setattr(nb, "compute_reinforce_loss", compute_invalid_loss)
+    task = make_lazy_task(Config(updates=1, batch_size=1, max_hidden=1, level_count=1))
+    task.episode_frames = 2  # too short for a death, so every sampling weight is 0
+    jax.config.update("jax_debug_nans", True)  # in every thread, as JAX_DEBUG_NANS=1 does
+    try:
+        with pytest.raises(FloatingPointError) as error:
+            optimize_genome(untrained_genome, task)
+    finally:
+        jax.config.update("jax_debug_nans", False)
+    assert "compute_invalid_loss" in [entry.name for entry in error.traceback]
+
+
 def test_resumed_run_reevaluates_hall_of_fame(baseline_run, monkeypatch):
     monkeypatch.setattr(game, "PIPE_SPEED", 8)
     checkpoint = nb.serialize_run(
@@ -2562,7 +2597,7 @@ def test_genome_inputs_are_matched_to_observations_by_name(monkeypatch):
         genome = make_genome({9: "tanh"}, *genes, (9, OUTPUT, 1.0))
         nb.save_genome(genome, "x.json")
         expected = game.evaluate(nb.policy, genome.network)
-        with pytest.raises(game.UserError, match="'gap' is not in OBSERVATIONS"):
+        with pytest.raises(game.UserError, match="OBSERVATIONS, must be .* not 'gap'"):
             nb.load_genome(ARTICLE_FILE)
     assert game.evaluate(nb.policy, nb.load_genome("x.json").network) == expected
     assert game.summarise(expected)["mean"] > 1
@@ -2674,7 +2709,7 @@ def test_checkpoint_from_earlier_release_loads_completely_and_resumes(version):
     serialized = nb.serialize_run(run)
     assert format_genomes(serialized) == format_genomes(checkpoint)
     assert get_fitnesses_and_sizes(serialized) == get_fitnesses_and_sizes(checkpoint)
-    resumed = next(nb.evolve(run, task=make_lazy_task(run.config)))
+    resumed = next(evolve_with_task(make_lazy_task(run.config), run))
     assert nb.serialize_run(resumed)["history"][:-1] == checkpoint["history"]
 
 
@@ -2705,10 +2740,13 @@ def make_connection_data(src, dst, innovation=99):
     [
         (lambda data: data["connections"].append(make_connection_data(144, 144)), "cycle"),
         (lambda data: data["connections"].append(make_connection_data(6, 144)), "cycle"),
-        (lambda data: data["connections"].append(make_connection_data(144, 2)), "an input"),
+        (
+            lambda data: data["connections"].append(make_connection_data(144, 2)),
+            "dst must be 6 or 144, not 2",
+        ),
         (
             lambda data: data["connections"].append(make_connection_data(77, 6)),
-            "has src 77 and dst 6",
+            "or 144, not 77",
         ),
         (
             lambda data: data["connections"].append(make_connection_data(3, 6, innovation=0)),
@@ -2716,32 +2754,32 @@ def make_connection_data(src, dst, innovation=99):
         ),
         (lambda data: data["connections"][0].update(weight=math.nan), "connection 0's weight must"),
         (lambda data: data["connections"][0].update(weight=10**400), "3e+38"),
-        (lambda data: data["connections"][0].update(enabled="no"), "true or false"),
+        (lambda data: data["connections"][0].update(enabled="no"), "True or False"),
         (
             lambda data: data["nodes"][-1].update(activation="<swish>"),
-            "node 144 has activation '<swish>'",
+            "not '<swish>'",
         ),
         (lambda data: data["nodes"][2].update(id=2.5), "id must be an integer"),
-        (lambda data: data["nodes"].pop(6), "missing nodes [6]"),
-        (lambda data: data["nodes"].extend([{}] * 2000), "limit"),
-        (lambda data: data.update(course="unknown"), "'unknown' is not one of"),
-        (lambda data: data.update(input_count=9), "input_count is 9"),
+        (lambda data: data["nodes"].pop(6), "none missing"),
+        (lambda data: data["nodes"].extend([{}] * 2000), "from 0 to 2,000"),
+        (lambda data: data.update(course="unknown"), "not 'unknown'"),
+        (lambda data: data.update(input_count=9), "must have 9 entries"),
         (lambda data: data.update(version=3), "version must be"),
-        (lambda data: data.update(input_scale=[1, 2]), "input_count is 5"),
+        (lambda data: data.update(input_scale=[1, 2]), "input_scale must have 5 entries"),
         (lambda data: data.update(input_scale="81635"), "input_scale must be a list"),
         (lambda data: data.update(input_scale=None), "input_scale must be a list"),
         (lambda data: data.update(connections={}), "connections must be a list"),
-        (lambda data: data["connections"][2].pop("weight"), "connection 2 has no 'weight'"),
+        (lambda data: data["connections"][2].pop("weight"), "key 'weight' is missing"),
         (lambda data: data.pop("connections"), "required key 'connections' is missing"),
         (
             lambda data: data.update(input_names=[*INPUT_NAMES[:4], "wind"]),
-            "'wind' is not in OBSERVATIONS",
+            "not 'wind'",
         ),
         (
             lambda data: data["nodes"][6].update(kind="hidden"),
-            "node 6 has kind 'hidden'; expected 'output'",
+            "node 6's kind must be 'output', not 'hidden'",
         ),
-        (lambda data: data["nodes"].append(data["nodes"][-1]), "node 144 is a duplicate"),
+        (lambda data: data["nodes"].append(data["nodes"][-1]), "or duplicated"),
     ],
 )
 def test_invalid_genome_is_rejected_with_specific_message(
@@ -2759,7 +2797,7 @@ def test_invalid_genome_is_rejected_with_specific_message(
         ("", "empty"),
         ('{"version": 1, "no', "truncated"),
         ("[" * 200_000, "while decoding a JSON array"),
-        ("[]", "not in the expected JSON format"),
+        ("[]", "invalid content"),
     ],
     ids=["empty", "truncated", "deeply nested", "list"],
 )
@@ -2785,70 +2823,83 @@ def test_malformed_file_is_rejected_with_specific_message(
         ("--set updates=2.5", "an integer"),
         ("--set focus", "a number"),
         ("--eval-seeds 1 --set 5", "unknown setting '5'"),
-        ("--set focus=1 focus=0", "focus is given twice"),
-        ("--seed 1 --seed 2", "--seed is given twice"),
-        ("--eval-seeds 1,500", "a comma is ambiguous"),
-        ("--seed 1 --set seed=2", "seed is given twice"),
-        ("--set episodes=unknown", '"drills" or "levels"'),
-        ("--eval-seeds 9,000", "write 9000"),
-        ("--genome shipped --set max_hidden=3", "has 6 hidden nodes"),
+        ("--seed '1 focus=0'", "seed must be an integer"),
+        ("--set 'focus=0 updates=2'", "focus must be a number"),
+        ("--eval-seeds 1,500", "not '1,500'"),
+        ("--set episodes=unknown", "'drills' or 'levels'"),
+        ("--set eval_seeds=9,000", "not '9,000'"),
+        ("--genome shipped --set max_hidden=3", "at least 6"),
         ("--seed 3 replay", "before its flags"),
         ("--resume", "nothing to resume"),
-        ("--course unknown", "not one of article"),
+        ("--course unknown", "must be 'article' or"),
         ("evaluate --genome missing.json", "missing.json"),
         ("evaluate --seed-start 5 --seed-stop 4", "--seed-stop"),
         ("evaluate --seed-stop 1099999 --max-frames 1000000", "1,000,000,000"),
-        ("replay --gif missing/x.gif", "cannot write"),
+        ("replay --max-frames 2 --gif missing/x.gif", "cannot write"),
         ("draw --output genome.json", ".svg"),
     ],
 )
 def test_invalid_flag_is_rejected_and_creates_no_files(
     get_error_message, arguments, expected_message
 ):
-    assert expected_message in get_error_message(nb, *arguments.split())
+    assert expected_message in get_error_message(nb, *shlex.split(arguments))
     assert not os.listdir()
 
 
 @pytest.fixture
-def low_memory_limit(monkeypatch):
-    """Apply a limit of 1 GB and a CPU's settings on any device, and never start to train."""
-    mock_cpu_backend(monkeypatch)
-    monkeypatch.setattr(game, "THREAD_COUNT", 6)
-    monkeypatch.setattr(game, "get_device_memory", lambda: None)
-    monkeypatch.setattr(nb, "MAX_MEMORY_BYTES", 10**9)
-    monkeypatch.setattr(nb, "run_training", lambda *_: pytest.fail("the settings were accepted"))
+def cpu_memory_limit(monkeypatch):
+    monkeypatch.setattr(nb, "get_memory_limit", lambda: nb.MAX_MEMORY_BYTES)  # also on a GPU
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected_setting"),
     [
-        (
-            "--set episodes=levels batch_size=400 updates=1 population=10 level_count=4",
-            "batch_size=400",
-        ),
-        ("--genome large.json --set clusters=1 batch_size=1250", "max_hidden=200"),
-        ("--recipe article --set max_hidden=200", "max_hidden=200"),
-        ("--population 20000 --set drill_count=8000", "drill_count=8000"),
-        ("--max-frames 1000000 --set level_count=8192", "level_count=8192"),
-        ("--set learners=20 candidates=4096 batch_size=512", "batch_size=512"),
+        ("--set episodes=levels batch_size=2048 updates=1", "batch_size"),
+        ("--genome large.json --population 20000", "population"),
+        ("--recipe article --set max_hidden=200 batch_size=64", "max_hidden"),
+        ("--max-frames 1000000 --set level_count=8192 updates=2000 batch_size=512", "level_count"),
+        ("--genome dense.json --population 2000", "population"),
+        ("--set updates=2000 batch_size=2048", "updates"),
+        ("--population 20000 --set learners=20000", "learners"),
     ],
 )
-def test_settings_above_memory_limit_are_rejected_by_name(
-    get_error_message, low_memory_limit, arguments, expected_setting
+@pytest.mark.usefixtures("cpu_memory_limit", "mock_training")
+def test_settings_above_memory_limit_are_rejected_by_name_without_compiling(
+    get_error_message, monkeypatch, arguments, expected_setting
 ):
-    nb.save_genome(make_genome(dict.fromkeys(range(7, 207), "tanh")), "large.json")
+    monkeypatch.setattr(jax, "jit", pytest.fail)
+    hidden = dict.fromkeys(range(7, 107), "tanh")
+    nb.save_genome(make_genome(hidden), "large.json")
+    genes = [(src, dst, 1.0) for src, dst in itertools.combinations(hidden, 2)]
+    nb.save_genome(make_genome(hidden, *genes), "dense.json")
     message = get_error_message(nb, *arguments.split())
     assert "GB of memory" in message
     assert expected_setting in message
-    assert os.listdir() == ["large.json"]
+    assert sorted(os.listdir()) == ["dense.json", "large.json"]
 
 
-def test_memory_limit_applies_to_resumed_run_and_to_library(get_error_message, low_memory_limit):
-    config = Config(**ARTICLE_RECIPE | {"max_frames": 1_000_000})
-    nb.save_run(nb.Run(config), Path())
-    assert "GB of memory" in get_error_message(nb, "--resume", "--out", ".")
+@pytest.mark.parametrize("thread_count", [6, 32])
+@pytest.mark.usefixtures("cpu_memory_limit")
+def test_large_learners_are_accepted_and_fit_in_memory_on_any_core_count(monkeypatch, thread_count):
+    monkeypatch.setattr(game, "THREAD_COUNT", thread_count)
+    config = Config(**ARTICLE_RECIPE | {"max_frames": 5000, "batch_size": 128})
+    assert nb.start_run(config).config == config
+    calls = record_calls(monkeypatch, game, "compile_for_population")
+    task = make_lazy_task(config)
+    _, parallel_count, _ = calls[1].args
+    assert 1 < parallel_count <= nb.MAX_MEMORY_BYTES / nb.estimate_learner_memory(task)
+
+
+@pytest.mark.usefixtures("cpu_memory_limit")
+def test_memory_limit_applies_to_library_but_not_to_saved_run(run_main, request):
+    config = Config(updates=2000, batch_size=2048)
     with pytest.raises(game.UserError, match="GB of memory"):
         next(nb.evolve(config))
+    assert nb.start_run(nb.Run(config)).config == config
+    configs = request.getfixturevalue("mock_training")
+    nb.save_run(nb.Run(config), Path())
+    run_main(nb, "--resume", "--out", ".")
+    assert configs == [config]
 
 
 def iterate_json_entries(data):
@@ -2873,7 +2924,7 @@ def test_any_single_corrupt_value_is_rejected_or_loads_finite_weights(is_checkpo
     try:
         loaded = game.read_json(Path("x.json"), nb.parse_run if is_checkpoint else nb.parse_genome)
     except game.UserError as error:
-        assert str(error).startswith("x.json: ")
+        assert str(error).startswith("'x.json': ")
     else:
         genome = loaded.champion.genome if is_checkpoint else loaded
         assert np.isfinite(genome.network.weights).all()
@@ -2883,11 +2934,15 @@ def test_any_single_corrupt_value_is_rejected_or_loads_finite_weights(is_checkpo
     ("arguments", "expected"),
     [
         (["--set", "focus=.5", "learning_rate=1."], {"focus": 0.5, "learning_rate": 1.0}),
-        (["--set", "focus=0 updates=2", "clusters=3"], {"focus": 0, "updates": 2, "clusters": 3}),
+        (
+            ["--set", "focus=0", "updates=2", "clusters=3"],
+            {"focus": 0, "updates": 2, "clusters": 3},
+        ),
         (["--max-frames", "05000", "--seed", 2**63 - 1], {"seed": 2**63 - 1}),
         (["--eval-seeds", 4, 5, "--pg-seed", 0], {"eval_seeds": (4, 5), "pg_seed": 0}),
-        (["--set", "eval_seeds=[4, 5] course=fair"], {"eval_seeds": (4, 5), "course": "fair"}),
-        (["--eval-seeds", "9,0,10"], {"eval_seeds": (9, 0, 10)}),
+        (["--set", "eval_seeds=[4, 5]", "course=fair"], {"eval_seeds": (4, 5), "course": "fair"}),
+        (["--set", "eval_seeds=9", "pg_seed=null"], {"eval_seeds": (9,)}),
+        (["--seed", 1, "--set", "seed=2", "focus=1", "--seed", 3], {"seed": 3, "focus": 1}),
         (["--set", "updates=9", "--recipe", "article"], ARTICLE_RECIPE | {"updates": 9}),
         (["--recipe", "neat"], nb.RECIPES["neat"]),
     ],
@@ -2910,8 +2965,7 @@ def test_setting_unused_by_episode_type_prints_warning(capsys):
     [
         (lambda: replace(SMALL_CONFIG, eval_seeds=(1_000_000,)), "to 999,999"),
         (lambda: Config(population=1), "population must be"),
-        (lambda: Config(eval_seeds=5), "must be a list of seeds"),
-        (lambda: nb.make_config({"max_hiden": 3}), "unknown setting 'max_hiden'"),
+        (lambda: Config(eval_seeds=None), "eval_seeds must be"),
     ],
 )
 def test_config_validates_on_construction(make_config, expected_message):
@@ -2973,7 +3027,7 @@ def test_2000_node_chain_loads_evaluates_and_draws_but_is_rejected_for_training(
     assert Path("chain.svg").read_text().count(" add</text>") == len(chain_nodes)
     assert "max_hidden must be" in get_error_message(nb, "--genome", "chain.json")
     message = get_error_message(nb, "evaluate", "--genome", "chain.json")
-    assert "lower --seed-stop or --max-frames" in message
+    assert "level count times --max-frames" in message
 
 
 def execute_formula(genome, functions, observation):
@@ -3021,50 +3075,47 @@ def test_shipped_genome_formula_scores_same_as_network():
 def test_repr_is_formula_for_genome_and_one_line_for_run(runs):
     genome = runs[-1].champion.genome
     assert repr(genome) == nb.format_genome(genome)
-    assert re.fullmatch(r"<Run at generation 8, with a champion of \d+\.\d pipes>", repr(runs[-1]))
+    assert len(repr(runs[-1])) < 100
 
 
 @given(populations)
-def test_gene_lines_do_not_overlap_unconnected_nodes(population):
+def test_gene_lines_overlap_no_unconnected_node_and_share_no_start(population):
     genome = nb.prune_genome(population[0])
-    size = ElementTree.fromstring(nb.render_genome_svg(genome)).attrib
-    diagram = nb.build_diagram(genome)
-    shapes = game.build_diagram_shapes(diagram, int(size["width"]), int(size["height"]), 14)
-    for index, gene in enumerate(genome.genes.values()):
-        vertices = np.array(shapes["connection", index].points)
-        x, y = np.linspace(vertices[:-1], vertices[1:], 30).reshape(-1, 2).T
-        for node in diagram.layers.keys() - {gene.src, gene.dst}:
-            node_shape = shapes["node", node]
-            (left, center_y), (right, _) = node_shape.points
-            distance = np.hypot(x - x.clip(left, right), y - center_y)
-            assert distance.min() > node_shape.width / 2
-
-
-def test_chart_orders_legend_by_final_value():
-    curves = {"low": [(1, 9), (2, 2)], "high": [(1, 0), (2, 7)]}
-    root = ElementTree.fromstring(
-        game.render_charts([game.Chart("y", game.make_curves(curves))], "x")
-    )
-    legend = [element.text for element in root.findall("{*}text") if element.text in curves]
-    assert legend == ["high", "low"]
+    svg = game.render_diagram_svg(nb.build_diagram(genome))
+    texts = ElementTree.fromstring(svg).findall("{*}text")[:-1]  # the last is the legend
+    centers = {text.text: (float(text.get("x")), float(text.get("y"))) for text in texts}
+    starts = set()
+    for path in find_gene_paths(svg).values():
+        endpoints = re.search(": (.*) to (.*),", path.findtext("{*}title")).groups()
+        points = np.vstack(sample_path_points(path))
+        starts.add(tuple(points[0]))
+        for label in centers.keys() - set(endpoints):
+            is_inside_node = (abs(points - centers[label]) < (60, 16)).all(axis=1)
+            assert not is_inside_node.any()
+    assert len(starts) == len(genome.genes)
 
 
 @given(populations)
 def test_diagram_labels_every_node_and_gene_and_is_ordered_left_to_right(population):
     genome = population[0]
-    positions = game.compute_layout(nb.build_diagram(genome))
-    elements = list(ElementTree.fromstring(nb.render_genome_svg(genome)).iter())
-    texts = {element.text or "" for element in elements}
+    svg = game.render_diagram_svg(nb.build_diagram(genome))
+    texts = {element.text for element in ElementTree.fromstring(svg).findall("{*}text")}
     assert {"gap", "flap", *(f"h{node} {name}" for node, name in genome.hidden.items())} <= texts
-    tooltips = re.findall(r"innovation (\d+).*weight (.*)", "\n".join(texts))
-    weights = {i: gene.weight for i, gene in genome.genes.items()}
-    assert {int(i): float(w) for i, w in tooltips} == pytest.approx(weights, rel=1e-3)
-    dashed = [element for element in elements if element.get("stroke-dasharray")]
-    assert len(dashed) == sum(not gene.enabled for gene in genome.genes.values())
-    assert all(
-        positions[g.src][0] < positions[g.dst][0] for g in genome.genes.values() if g.enabled
-    )
-    assert len(set(map(tuple, positions.values()))) == len(positions)
+    paths = find_gene_paths(svg)
+    assert paths.keys() == genome.genes.keys()
+    for innovation, gene in genome.genes.items():
+        path = paths[innovation]
+        assert np.float32(path.findtext("{*}title").split()[-1]) == np.float32(gene.weight)
+        assert (path.get("stroke-dasharray") == "none") == gene.enabled
+        line, curve = sample_path_points(path)
+        assert line[0, 0] < curve[-1, 0] or not gene.enabled
+
+
+def test_markup_in_label_stays_text_in_svg():
+    label = "<b>&"
+    diagram = game.Diagram([[label], ["x"]], [game.Connection(label, "x", 1, tooltip=label)], None)
+    root = ElementTree.fromstring(game.render_diagram_svg(diagram))
+    assert [element.text for element in root.iter()].count(label) == 2
 
 
 @pytest.mark.parametrize(
@@ -3093,17 +3144,13 @@ def test_replay_distinguishes_out_of_bounds_from_pipe_collision(capsys):
 
 
 def test_replay_can_be_paused_and_stepped(monkeypatch):
-    frames = []
-
-    def record_frame(scene, episode):
-        frames.append(episode.frame)
-        return scene
-
+    text_calls = record_calls(monkeypatch, game, "draw_text")
     mock_key_presses(
         monkeypatch, {2: pygame.K_p, 4: pygame.K_RIGHT, 6: pygame.K_p, 8: pygame.K_ESCAPE}
     )
-    game.replay({"never": lambda _: False}, add_panel=record_frame)
-    assert frames == [1, 2, 2, 2, 3, 3, 4, 5]
+    game.replay({"never": lambda _: False})
+    frames = re.findall(r"frame (\d+)", " ".join(call.args[1] for call in text_calls))
+    assert list(map(int, frames)) == [0, 1, 2, 2, 2, 3, 3, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ import ga_baseline as ga
 import game
 import neatbird as nb
 
-ROOT = game.SOURCE_DIRECTORY
+ROOT = Path(__file__).resolve().parent.parent
 ARTICLE = game.COURSES["article"]
 TINY = "--tiny" in sys.argv
 SEEDS = range(201, 203 if TINY else 211)  # training seeds, on which no setting was tuned
@@ -166,7 +166,7 @@ def benchmark_population(population_size: int) -> None:
     def count_frames(network: nb.Network, levels: game.Level) -> game.Array:
         return game.run_episodes(nb.policy, network, levels).frame.sum()  # until each death
 
-    run_population = game.PopulationFunction(count_frames, population_size, nb.CHUNK_SIZE)
+    run_population = game.compile_for_population(count_frames, population_size, nb.CHUNK_SIZE)
     levels = game.make_levels(ARTICLE, range(64), 1000)
     job = partial(run_population, nb.stack_networks(genomes, config), levels)
     print_job(f"{population_size:,} genomes x 64 levels x 1,000 frames", job, int(job().sum()))
@@ -175,7 +175,6 @@ def benchmark_population(population_size: int) -> None:
 def benchmark_generation(learners: int) -> None:
     """Start from the shipped genome, so that networks and episodes have their final sizes."""
     runs = nb.evolve(nb.Config(learners=learners), nb.load_genome("shipped"))
-    next(runs)  # the next generation, the warm-up, also compares the engines
     print_job(f"a generation with learners={learners}", partial(next, runs))
 
 
@@ -275,8 +274,8 @@ def compare_with_neat_python() -> None:
 
 
 def build_config(seed: int, settings: str, recipe: str = "") -> nb.Config:
-    overrides = nb.RECIPES.get(recipe, {}) | nb.parse_settings([settings])
-    return nb.make_config({"seed": seed, "generations": GENERATION_COUNT, **overrides})
+    overrides = nb.RECIPES.get(recipe, {}) | dict(map(nb.parse_assignment, settings.split()))
+    return replace(nb.Config(seed=seed, generations=GENERATION_COUNT), **overrides)
 
 
 def collect_champions(runs: Iterable[nb.Run]) -> list[Agent]:
@@ -307,7 +306,7 @@ def train_ga_baseline(seed: int) -> list[Agent]:
 
 
 ARTICLE_RUNS = [  # each is --recipe article with these settings
-    "course=raw eval_seeds=9000,9001,9002",
+    "course=raw eval_seeds=[9000,9001,9002]",
     "course=raw eval_seeds=0 pg_seed=0",
     "course=raw eval_seeds=0 pg_seed=0 max_frames=3000",
     "eval_seeds=0 pg_seed=0 max_frames=3000",
@@ -356,17 +355,18 @@ def run_ablation_study(*names: str) -> None:
 
 def render_study(all_scores: dict[str, np.ndarray]) -> str:
     """Plot each variant's mean score, with a bar for the range of its final scores."""
-    points_by_name = {}
-    for name, scores in all_scores.items():
-        points_by_name[name] = list(zip(PERCENTAGES, scores.mean(axis=0), strict=True))
-    curves = game.make_curves(points_by_name)
-    bars = []
-    for index, curve in enumerate(curves):
-        final_scores = all_scores[curve.tooltip][:, -1]
-        x = PERCENTAGES[-1] - 1.2 * index  # offset, so that bars do not overlap
-        ends = [(x, final_scores.min()), (x, final_scores.max())]
-        bars.append(game.Line(ends, curve.color, width=3.5))
-    return game.render_charts([game.Chart("pipes", curves + bars)], "% of the run", 380)
+    names = sorted(all_scores, key=lambda name: all_scores[name][:, -1].mean(), reverse=True)
+    curves = {name: all_scores[name].mean(axis=0) for name in names[: len(game.CHART_COLORS)]}
+    top, height = 40, 305
+    elements = list(game.generate_chart_elements("pipes", PERCENTAGES, curves, top, height))
+    max_tick = game.compute_axis_ticks(np.max(list(curves.values())))[-1]
+    for index, name in enumerate(curves):
+        y = top + height * (1 - all_scores[name][:, -1] / max_tick)  # [seeds]
+        x = 570 - 6 * index  # offset from the plot's right edge, so that bars do not overlap
+        commands = f"M {x} {y.min():.1f} V {y.max():.1f}"
+        elements.append(game.format_svg_path(commands, game.CHART_COLORS[index], width=3.5))
+    elements.append(game.format_svg_text(310, 390, "% of the run"))
+    return game.format_svg(800, 405, elements)
 
 
 # ── Node ablation, and replication of the article ─────────────────────────────────────────────────

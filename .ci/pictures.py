@@ -6,6 +6,7 @@ higher resolution and then downsampled, for antialiasing.
 
 import random
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,7 +19,7 @@ from PIL import Image, ImageDraw
 
 import game
 import neatbird as nb
-from game import Label, Line, Shape
+from game import format_svg_text
 
 LINE_COLOR = "#26303f"
 PARENT1_COLOR = "#ffc9de"
@@ -207,74 +208,84 @@ class CrossoverExample(NamedTuple):
     child: nb.Genome
 
 
+def is_representative(example: CrossoverExample) -> bool:
+    """Whether each parent has a gene that the other lacks, and contributes at least two of the
+    matching genes, whose weights differ visibly."""
+    genes1, genes2, child_genes = (genome.genes for genome in example)
+    matching = genes1.keys() & genes2.keys()
+    differences = [abs(genes1[number].weight - genes2[number].weight) for number in matching]
+    parent1_count = sum(child_genes[number] == genes1[number] for number in matching)
+    has_disjoint_genes = len(matching) < min(len(genes1), len(genes2))
+    return has_disjoint_genes and min(differences) > 0.1 and 2 <= parent1_count <= len(matching) - 2
+
+
 def find_crossover_example() -> CrossoverExample:
-    """Return the crossover with the smallest child in the default run's second generation, among
-    those in which each parent contributes a gene that the other lacks."""
+    """Return the smallest representative crossover of the default run's second generation."""
     examples = []
     crossover = nb.crossover
 
     def record_call(parent1: nb.Genome, parent2: nb.Genome, rng: np.random.Generator) -> nb.Genome:
         child = crossover(parent1, parent2, rng)
-        if len(child.genes) > max(len(parent1.genes), len(parent2.genes)):
-            examples.append(CrossoverExample(parent1, parent2, child))
+        examples.append(CrossoverExample(parent1, parent2, child))
         return child
 
     with mock.patch.object(nb, "crossover", record_call):
         list(nb.evolve(nb.Config(generations=2)))
-    return min(examples, key=lambda example: len(example.child.genes))
+    return min(filter(is_representative, examples), key=lambda example: len(example.child.genes))
 
 
 def render_crossover_svg() -> str:
     """Tabulate each genome's weights by innovation number, colored by the parent of origin."""
     parent1, parent2, child = find_crossover_example()
-    shapes: list[Shape] = []
+    elements = []
     for y, name in {24: "innovation", 48: "from", 66: "to"}.items():
-        shapes.append(Label((48, y), name, size=12))
+        elements.append(format_svg_text(48, y, name, size=12))
     for y, name in {104: "parent 1", 146: "parent 2", 204: "child"}.items():
-        shapes.append(Label((48, y), name, size=16))
+        elements.append(format_svg_text(48, y, name, size=16))
     for column, innovation in enumerate(sorted(child.genes)):
         x = 134 + 66 * column
         gene = child.genes[innovation]
-        shapes.append(Label((x, 24), str(innovation), size=18))
-        shapes.append(Label((x, 48), nb.format_node_name(gene.src), size=11))
-        shapes.append(Label((x, 66), nb.format_node_name(gene.dst), size=11))
+        elements.append(format_svg_text(x, 24, str(innovation), size=18))
+        elements.append(format_svg_text(x, 48, nb.format_node_name(gene.src), size=11))
+        elements.append(format_svg_text(x, 66, nb.format_node_name(gene.dst), size=11))
         if innovation in parent1.genes:
-            shapes += make_weight_cell(x, 104, parent1.genes[innovation], PARENT1_COLOR)
+            elements += format_weight_cell(x, 104, parent1.genes[innovation], PARENT1_COLOR)
         if innovation in parent2.genes:
-            shapes += make_weight_cell(x, 146, parent2.genes[innovation], PARENT2_COLOR)
+            elements += format_weight_cell(x, 146, parent2.genes[innovation], PARENT2_COLOR)
         color = PARENT1_COLOR if gene == parent1.genes.get(innovation) else PARENT2_COLOR
-        shapes += make_weight_cell(x, 204, gene, color)
-    return game.render_svg(110 + 66 * len(child.genes), 230, shapes)
+        elements += format_weight_cell(x, 204, gene, color)
+    return game.format_svg(110 + 66 * len(child.genes), 230, elements)
 
 
-def make_weight_cell(x: int, y: int, gene: nb.Gene, color: str) -> list[Shape]:
-    endpoints = [(x - 15, y), (x + 15, y)]
-    return [Line(endpoints, color, width=30), Label((x, y), f"{gene.weight:.1f}")]
+def format_weight_cell(x: int, y: int, gene: nb.Gene, color: str) -> list[str]:
+    background = game.format_svg_path(f"M {x - 15} {y} h 30", color, width=30)
+    return [background, format_svg_text(x, y, f"{gene.weight:.1f}")]
 
 
-def render_generation(factory: game.SceneFactory, run: nb.Run) -> Image.Image:
-    """Return what --watch shows just before the champion dies, with the network below the game."""
-    episode, render = nb.make_scene(factory, run)
-    champion = episode.birds[0]
+def render_generation(start_game: Callable[[nb.Network], game.Game], run: nb.Run) -> Image.Image:
+    """Return what --watch shows just before the champion dies, with the panel above the game."""
+    population, groups, title, diagram = nb.make_view(run)
+    episode = start_game(population)
+    scene = game.Scene(episode, groups, title, [diagram])
     snapshots = []
-    while champion.death_frame is None and episode.frame < game.WATCH_FRAMES:
+    while episode.birds[0].death_frame is None and episode.frame < game.WATCH_FRAMES:
         episode.step()
-        snapshots.append(game.copy_game_state(episode))
-    surface = render(snapshots[max(0, len(snapshots) - 3)])
-    window = Image.frombytes("RGB", surface.get_size(), pygame.image.tobytes(surface, "RGB"))
+        snapshots.append(game.copy_scene(scene))
+    surface = game.render_scene(snapshots[max(0, len(snapshots) - 3)])
+    window = Image.frombytes("RGB", surface.size, pygame.image.tobytes(surface, "RGB"))
     width, height = episode.world.width, episode.world.height
     panel = window.crop((width, 0, window.width, height))
     panel.thumbnail((width, height), Image.Resampling.LANCZOS)
-    column = window.crop((0, 0, width, height + panel.height))
-    column.paste(panel, (0, height))
+    column = window.crop((0, -panel.height, width, height))
+    column.paste(panel)
     return column
 
 
 def draw_evolution_strip() -> Image.Image:
     config = nb.Config(**nb.RECIPES["neat"])
-    factory = game.SceneFactory(game.find_course(config.course), nb.policy)
+    start_game = game.compile_playback(game.COURSES[config.course], nb.policy)
     runs = [run for run in nb.evolve(config) if run.generation in STRIP_GENERATIONS]
-    columns = [render_generation(factory, run) for run in runs]
+    columns = [render_generation(start_game, run) for run in runs]
     spacing = columns[0].width + 20
     strip = Image.new("RGB", (spacing * len(columns) - 20, columns[0].height), "white")
     for index, column in enumerate(columns):
@@ -296,7 +307,8 @@ def main(output_directory: Path) -> None:
     }
     for name, image in images.items():
         image.save(output_directory / f"{name}.png", optimize=True)
-    game.write_file(output_directory / "champion.svg", nb.render_genome_svg(champion))
+    diagram = nb.build_diagram(champion)
+    game.write_file(output_directory / "champion.svg", game.render_diagram_svg(diagram))
     game.write_file(output_directory / "crossover.svg", render_crossover_svg())
     flags = ["--course", "fair", "--seed", str(MAP_SEED), "--max-frames", "330", "--gif"]
     sys.argv[1:] = ["replay", *flags, str(output_directory / "champion.gif")]
