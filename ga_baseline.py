@@ -303,7 +303,7 @@ def main() -> None:
         if args.generations or args.out or args.watch:
             raise game.UserError("--generations, --out and --watch cannot be used with --replay")
         run_replay(course, args)
-    elif args.gif:
+    elif args.gif is not None:
         raise game.UserError("--gif requires --replay")
     else:
         run_training(course, args)

@@ -521,7 +521,7 @@ def make_levels(course: Course | str, seeds: int | Sequence[int], max_frames: in
     """Generate one level for an integer `seeds`, or a batch of levels for a sequence. Each has
     every pipe that is observable within `max_frames`."""
     course = find_course(course)
-    max_frames = parse_number(max_frames, int, "max_frames", 0, 2**31 - 1)
+    max_frames = parse_number(max_frames, int, "max_frames", low=0)
     pipe_count = count_observable_pipes(course.world, max_frames)
     seed_array = np.array(seeds, object)  # Python's ints, as a seed may not fit in 64 bits
     tops, gaps = np.zeros((2, *seed_array.shape, pipe_count), np.int32)
@@ -1389,6 +1389,7 @@ WATCH_SPEED = 4  # the initial playback speed, at which those frames take 10 s
 WATCH_SEED = 101_674  # an `article` level whose gaps narrow gradually, from 240 to 148 px
 WATCH_TITLE = "generation {}     champion's mean: {:.1f}"
 PLAYBACK_HELP = "space: speed x{}    P: pause    right: step    S: skip    Esc: close"
+DISPLAY_VARIABLES = {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"}
 NEXT_SPEED = {1: 4, 4: 16, 16: 1}  # frames per displayed image; the space bar cycles through them
 # Our letter keys by their position, for keyboard layouts that have no Latin letters.
 KEYS_BY_SCANCODE = {
@@ -1492,9 +1493,10 @@ class Window:
     def __init__(self, size: tuple[int, int], speed: int = 1) -> None:
         # Otherwise SDL handles SIGTERM, which then does not end the process.
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
-        pygame.display.init()
-        # Without a display, SDL falls back on a driver whose windows are invisible.
-        if pygame.display.get_driver() == "offscreen" and "SDL_VIDEODRIVER" not in os.environ:
+        if sys.platform != "linux" or os.environ.keys() & DISPLAY_VARIABLES:
+            pygame.display.init()
+        # If the display cannot be reached, SDL falls back on a driver with invisible windows.
+        if not pygame.display.get_init() or pygame.display.get_driver() == "offscreen":
             raise UserError("a window requires a display, and there is none; replay with --gif")
         self.image = pygame.Surface(size)  # the latest one
         desktop = pygame.Rect((0, 0), pygame.display.get_desktop_sizes()[0])
@@ -1596,7 +1598,7 @@ def copy_scene(scene: Scene) -> Scene:
 
 def save_gif(scene: Scene, max_frames: int, path: Path) -> None:
     """Run `scene` to completion, and write its first and last frames to `path`, at half size."""
-    parse_choice(path.suffix.lower(), [".gif"], f"the extension of {path}")
+    parse_choice(path.suffix.lower(), [".gif"], "a GIF's extension")
     if not importlib.util.find_spec("PIL"):
         raise UserError("GIFs require Pillow: pip install pillow")
     from PIL import Image

@@ -2037,6 +2037,11 @@ def parse_nodes(entries: Any, inputs: Collection[str]) -> tuple[dict[int, Node],
     return nodes, hidden
 
 
+def find_node(value: Any, nodes: dict[int, Node], name: str) -> Node:
+    node_id = parse_number(value, int, name)
+    return nodes[parse_choice(node_id, nodes, name)]
+
+
 def parse_genes(entries: Any, nodes: dict[int, Node]) -> dict[int, Gene]:
     destinations = {key: node for key, node in nodes.items() if is_hidden(node) or node == OUTPUT}
     genes = {}
@@ -2046,8 +2051,8 @@ def parse_genes(entries: Any, nodes: dict[int, Node]) -> dict[int, Gene]:
         if innovation in genes:
             raise UserError(name + "innovation number is a duplicate; expected a unique one")
         genes[innovation] = Gene(
-            src=nodes[parse_choice(entry["src"], nodes, name + "src")],
-            dst=nodes[parse_choice(entry["dst"], destinations, name + "dst")],
+            src=find_node(entry["src"], nodes, name + "src"),
+            dst=find_node(entry["dst"], destinations, name + "dst"),
             weight=parse_number(entry["weight"], float, name + "weight"),
             enabled=parse_choice(entry["enabled"], [True, False], name + "enabled"),
         )
@@ -2099,17 +2104,17 @@ def load_genome(name: str | Path) -> Genome:
     return game.read_json(parse_path(name), parse_genome)
 
 
-def save_genome(genome: Genome, path: str | Path, **metadata: float) -> None:
-    data = serialize_genome(genome, **metadata)
-    game.write_file(parse_path(path), json.dumps(data, indent=1))
+def save_genome(genome: Genome, path: str | Path) -> None:
+    game.write_file(parse_path(path), json.dumps(serialize_genome(genome), indent=1))
 
 
-def get_elite_metadata(elite: Individual) -> dict[str, float]:
-    return dict(fitness=elite.fitness, score=elite.score, generation=elite.generation)
+def serialize_elite(elite: Individual) -> dict[str, Any]:
+    return serialize_genome(
+        elite.genome, fitness=elite.fitness, score=elite.score, generation=elite.generation
+    )
 
 
 def serialize_run(run: Run) -> dict[str, Any]:
-    hall = [serialize_genome(each.genome, **get_elite_metadata(each)) for each in run.hall_of_fame]
     clusters = []
     for species in run.species:
         clusters.append([serialize_genome(each.genome, fitness=each.fitness) for each in species])
@@ -2117,7 +2122,7 @@ def serialize_run(run: Run) -> dict[str, Any]:
         "version": VERSION,
         "config": vars(run.config),
         "age": run.age,
-        "hall": hall,
+        "hall": [serialize_elite(elite) for elite in run.hall_of_fame],
         "clusters": clusters,
         "history": [row._asdict() for row in run.history],
     }
@@ -2142,9 +2147,7 @@ def parse_history_row(row: Any) -> HistoryRow:
     for name, kind in HistoryRow.__annotations__.items():
         values.append(row[name] if kind is str else parse_number(row[name], kind, name, low=0))
     if row["cluster_sizes"].strip("0123456789/"):  # a spreadsheet could run it as a formula
-        raise UserError(
-            f"cluster_sizes is {row['cluster_sizes']!r:.40}; expected a form as '60/40'"
-        )
+        raise UserError(f"cluster_sizes is {row['cluster_sizes']!r:.40}; expected sizes like 60/40")
     return HistoryRow(*values)
 
 
@@ -2180,7 +2183,7 @@ def save_run(run: Run, directory: Path) -> None:
     champion = run.champion
     game.remove_link(directory / "champions").mkdir(exist_ok=True)
     for name in (f"champions/gen-{champion.generation:03}.json", "best_genome.json"):
-        save_genome(champion.genome, directory / name, **get_elite_metadata(champion))
+        game.write_file(directory / name, json.dumps(serialize_elite(champion), indent=1))
     svg = game.render_diagram_svg(build_diagram(champion.genome))
     game.write_file(directory / "best_genome.svg", svg, required=False)
     history = [row._asdict() for row in run.history]

@@ -2754,6 +2754,7 @@ def make_connection_data(src, dst, innovation=99):
         ),
         (lambda data: data["connections"][0].update(weight=math.nan), "connection 0's weight must"),
         (lambda data: data["connections"][0].update(weight=10**400), "3e+38"),
+        (lambda data: data["connections"][0].update(src=True), "src must be an integer"),
         (lambda data: data["connections"][0].update(enabled="no"), "True or False"),
         (
             lambda data: data["nodes"][-1].update(activation="<swish>"),
