@@ -1818,10 +1818,12 @@ def compile_task(config: Config) -> Task:
     empty_run = Run(config, generation=1)
     rng = np.random.default_rng(0)
     episodes = task.sample_evaluation_episodes(empty_run, rng)
-    with ThreadPoolExecutor() as pool:
+    # REINFORCE takes as long to compile as the other two together, so it has one thread to itself.
+    # An error is discarded here, but recurs in the first generation.
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(task.train_genomes, genomes, empty_run, InnovationTracker([]), rng)
         pool.submit(evaluate_genomes, genomes, episodes, task)
         pool.submit(evaluate_elites, genomes, 0, task)
-        task.train_genomes(genomes, empty_run, InnovationTracker(genomes), rng)
     return task
 
 
