@@ -258,6 +258,7 @@ def run_training(course: game.Course, args: argparse.Namespace) -> None:
     generations = evolve_population(course, args.seed)
     generations = itertools.islice(generations, args.generations or GENERATION_COUNT)
     if args.watch:
+        game.check_display()  # before any file is written
         make_run_view = partial(make_view, course.world)
         generations = game.watch_generations(generations, course, policy, make_run_view)
     directory = args.out or game.create_run_directory("ga")

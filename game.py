@@ -245,8 +245,8 @@ def get_current_pipe(world: World, frame: int) -> CurrentPipe:
 
 
 def count_observable_pipes(world: World, max_frames: int) -> int:
-    last_pipe = get_current_pipe(world, max_frames + 1)  # the last `step` observes one frame more
-    return last_pipe.index + 2  # indices start at 0, and the next pipe is also observed
+    """The last `step` returns an observation of frame `max_frames` + 1, which has two pipes."""
+    return get_current_pipe(world, max_frames + 1).index + 2
 
 
 # ── 2. Courses ────────────────────────────────────────────────────────────────────────────────────
@@ -314,14 +314,12 @@ class Course(NamedTuple):
     generator: Callable[[random.Random], Gaps]
 
     def generate_level(self, seed: int) -> Gaps:
-        """Yield the infinite level for `seed`.
+        """Return the infinite level for `seed`.
 
         >>> next(COURSES["article"].generate_level(0))
         (157, 228)
         """
-        rng = random.Random(int(seed))
-        for top, gap in self.generator(rng):
-            yield int(top), int(gap)
+        return self.generator(random.Random(int(seed)))
 
 
 # `partial(function, name=value)` is `function` with that argument bound.
@@ -495,7 +493,7 @@ class Level:
 
 class PipeState(NamedTuple):
     index: Any  # of the current pipe: the first that is not entirely behind the bird
-    left: Array  # its left edge
+    left: Any  # its left edge
     top: Array  # these four are those of an Observation
     gap: Array
     next_top: Array
@@ -508,7 +506,7 @@ class EnvState(NamedTuple):
 
     y: Array  # y, t, flapped and score are those of a Bird
     t: Array
-    flapped: Array
+    flapped: Any
     score: Array
     frame: Array  # for a dead bird, its death frame
     alive: Array
@@ -523,7 +521,7 @@ def make_levels(course: Course | str, seeds: int | Sequence[int], max_frames: in
     course = find_course(course)
     max_frames = parse_number(max_frames, int, "max_frames", low=0)
     pipe_count = count_observable_pipes(course.world, max_frames)
-    seed_array = np.array(seeds, object)  # Python's ints, as a seed may not fit in 64 bits
+    seed_array = np.array(seeds, object)  # of shape () or [levels]; a seed may exceed 64 bits
     tops, gaps = np.zeros((2, *seed_array.shape, pipe_count), np.int32)
     for level_index, seed in np.ndenumerate(seed_array):
         pipes = itertools.islice(course.generate_level(seed), pipe_count)  # a finite prefix
@@ -874,8 +872,8 @@ def compile_function[T](function: Callable[..., T]) -> Callable[..., T]:
 def compile_for_population[T](
     function: Callable[..., T], max_parallel: int, cpu_chunk_size: int
 ) -> Callable[..., T]:
-    """Return a compiled `map_population(function, ...)`, which runs about `max_parallel` members
-    at a time, at most.
+    """Return a compiled `map_population(function, ...)`, which runs at most `max_parallel` members
+    at a time, rounded up to whole chunks.
 
     Every chunk has the same size, because each new array shape triggers a compilation. On a CPU it
     is `cpu_chunk_size` for any core count, because chunks of other sizes may round differently.
@@ -1048,9 +1046,9 @@ def build_report(results: list[EpisodeResult], course: Course, max_frames: int) 
     }
 
 
-# The fields are the keys of a report, of its summary, and of its first and last results.
+# Most fields are the keys of a report and of its summary. `last` is its last result.
 REPORT_TEMPLATE = """\
-Pipes on {course} levels {first[seed]:,} to {last[seed]:,}, {max_frames:,} frames each
+Pipes on {course} levels {results[0][seed]:,} to {last[seed]:,}, {max_frames:,} frames each
                     mean    median       p10       p90   minimum  survival
 this policy   {mean:10.1f}{median:10.1f}{p10:10.1f}{p90:10.1f}{minimum:10.1f}{survival:10.0%}
 perfect play  {perfect_mean:10.1f}{perfect_median:10.1f}{perfect_p10:10.1f}{perfect_p90:10.1f}\
@@ -1063,8 +1061,7 @@ def format_report(report: dict[str, Any], max_frames: int) -> str:
     gaps = report["avoidable_gaps"]
     death_count = sum(result["death_frame"] is not None for result in results)
     text = REPORT_TEMPLATE.format(
-        course=report["course"],
-        first=results[0],
+        **report,
         last=results[-1],
         max_frames=max_frames,
         unavoidable_count=death_count - len(gaps),
@@ -1362,21 +1359,25 @@ def render_diagram_svg(diagram: Diagram) -> str:
 
 @lru_cache(maxsize=1)
 def render_connections(diagram: Diagram, height: int) -> tuple[pygame.Surface, Layout]:
-    """They are the same on every frame. Pygame can load an SVG's lines, but not its text."""
+    """Connections are the same on every frame. Pygame loads an SVG's lines, but not its text."""
     layout = compute_layout(diagram, PANEL_WIDTH, height)
     svg = format_svg(PANEL_WIDTH, height, generate_connection_paths(diagram, layout))
-    return pygame.image.load(io.BytesIO(svg.encode())), layout
+    image = pygame.Surface((PANEL_WIDTH, height))  # opaque, so that it draws many times faster
+    image.blit(pygame.image.load(io.BytesIO(svg.encode())))
+    return image, layout
 
 
 def draw_panel(panel: pygame.Surface, diagram: Diagram, observation: Observation) -> None:
     """Color each node by its value for `observation`: more intensely, up to a magnitude of 1."""
     connections, (centers, _, font_size) = render_connections(diagram, panel.height)
     panel.blit(connections)
-    for label, value in diagram.compute_values(observation).items():
+    values = diagram.compute_values(observation)
+    for label, center in centers.items():
+        value = values.get(label, 0)  # a node with no enabled connection has none
         color = pygame.Color(NEUTRAL_COLOR).lerp(get_sign_color(value), min(1, abs(value)))
-        box = pygame.Rect(0, 0, 8 * font_size, 2 * font_size).move_to(center=centers[label])
+        box = pygame.Rect(0, 0, 8 * font_size, 2 * font_size).move_to(center=center)
         pygame.draw.rect(panel, color, box, border_radius=font_size)
-        draw_text(panel, label, round(1.5 * font_size), DARK_COLOR, None, center=box.center)
+        draw_text(panel, label, round(1.5 * font_size), DARK_COLOR, None, center=center)
     draw_text(panel, PANEL_LEGEND, 26, DARK_COLOR, None, x=50, bottom=panel.height - 4)
 
 
@@ -1390,6 +1391,7 @@ WATCH_SEED = 101_674  # an `article` level whose gaps narrow gradually, from 240
 WATCH_TITLE = "generation {}     champion's mean: {:.1f}"
 PLAYBACK_HELP = "space: speed x{}    P: pause    right: step    S: skip    Esc: close"
 DISPLAY_VARIABLES = {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"}
+NO_DISPLAY_MESSAGE = "a window requires a display, and there is none; replay with --gif"
 NEXT_SPEED = {1: 4, 4: 16, 16: 1}  # frames per displayed image; the space bar cycles through them
 # Our letter keys by their position, for keyboard layouts that have no Latin letters.
 KEYS_BY_SCANCODE = {
@@ -1414,10 +1416,11 @@ def render_scene(scene: Scene) -> pygame.Surface:
     colors = {group: get_bird_color(index) for index, group in enumerate(members)}
     image = render_game(game, [colors[group] for group in groups])
     for row, (group, birds) in enumerate(members.items()):
+        label = group.removesuffix(".json")[-18:]  # a longer one would hide the birds
         status = f"score {birds[0].score}"
         if len(birds) > 1:
             status = f"{sum(bird.death_frame is None for bird in birds)} of {len(birds)} alive"
-        draw_text(image, f"{group[-32:]}: {status}", 28, colors[group], top=19 * row)
+        draw_text(image, f"{label}: {status}", 24, colors[group], top=17 * row)
     if not diagrams:
         return image
 
@@ -1425,10 +1428,9 @@ def render_scene(scene: Scene) -> pygame.Surface:
     indices = reversed(range(len(diagrams)))
     index = max(indices, key=lambda index: game.birds[index].death_frame or math.inf)
     canvas = pygame.Surface((image.width + PANEL_WIDTH, image.height))
-    canvas.fill(DARK_COLOR)
     canvas.blit(image)
     group = groups[index]
-    draw_text(canvas, title or group[-36:], 60, colors[group], x=image.width, y=8)
+    draw_text(canvas, title or group[-36:], 60, colors[group], None, x=image.width, y=8)
     panel = canvas.subsurface(image.width, 56, PANEL_WIDTH, image.height - 56)
     draw_panel(panel, diagrams[index], game.birds[index].observation)
     return canvas
@@ -1453,7 +1455,7 @@ def autopilot(policy: Policy, params: Any) -> Controller:
 
 def compile_playback(course: Course, policy: Policy) -> Callable[[Any], Game]:
     """Return a function from a population to its Game on level WATCH_SEED. JAX computes all the
-    actions in advance, with one compilation per run, and the reference engine plays them back."""
+    actions in advance, much faster than `autopilot`, and the reference engine plays them back."""
     levels = make_levels(course, [WATCH_SEED], WATCH_FRAMES)
 
     @compile_function
@@ -1482,9 +1484,14 @@ def poll_keys() -> list[int]:
             keys.append(event.key if is_ascii else KEYS_BY_SCANCODE.get(event.scancode, event.key))
         elif event.type == pygame.MOUSEBUTTONDOWN and event.button <= 3:  # higher ones scroll
             keys.append(pygame.K_SPACE)
-        elif event.type == pygame.WINDOWCLOSE:
+        elif event.type in (pygame.WINDOWCLOSE, pygame.QUIT):
             keys.append(pygame.K_ESCAPE)
     return keys
+
+
+def check_display() -> None:
+    if sys.platform == "linux" and not os.environ.keys() & DISPLAY_VARIABLES:
+        raise UserError(NO_DISPLAY_MESSAGE)
 
 
 class Window:
@@ -1493,14 +1500,15 @@ class Window:
     def __init__(self, size: tuple[int, int], speed: int = 1) -> None:
         # Otherwise SDL handles SIGTERM, which then does not end the process.
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
-        if sys.platform != "linux" or os.environ.keys() & DISPLAY_VARIABLES:
-            pygame.display.init()
-        # If the display cannot be reached, SDL falls back on a driver with invisible windows.
-        if not pygame.display.get_init() or pygame.display.get_driver() == "offscreen":
-            raise UserError("a window requires a display, and there is none; replay with --gif")
+        check_display()
+        self.owns_display = not pygame.display.get_init()  # or else the caller is using it
+        pygame.display.init()
+        if pygame.display.get_driver() == "offscreen":  # SDL's fallback, with invisible windows
+            raise UserError(NO_DISPLAY_MESSAGE)
         self.image = pygame.Surface(size)  # the latest one
         desktop = pygame.Rect((0, 0), pygame.display.get_desktop_sizes()[0])
         fitted_area = self.image.get_rect().fit(desktop.scale_by(0.9, 0.8))
+        # Both sizes have one aspect ratio, so `min` selects the smaller.
         self.native_window = pygame.Window("NEATBird", min(size, fitted_area.size), resizable=True)
         self.is_open = True
         self.clock = pygame.time.Clock()
@@ -1512,7 +1520,7 @@ class Window:
             self.is_open = False
             self.native_window.destroy()
             pygame.event.pump()  # macOS removes the window only when events are processed
-            if not pygame.display.get_surface():  # the calling program has no window of its own
+            if self.owns_display:
                 pygame.display.quit()
 
     def show_image(self, image: pygame.Surface, fps: int) -> list[int]:
@@ -1560,32 +1568,29 @@ class Window:
 def watch_generations[T](
     generations: Iterable[T], course: Course, policy: Policy, make_view: Callable[[T], Any]
 ) -> Iterator[T]:
-    """Return `generations`, each of which is shown in a window once the caller has handled it.
-    `make_view` returns a generation's population, with the champion first, the `groups` and `title`
-    of its Scene, and the champion's Diagram."""
+    """Yield each of `generations`, and then show it in a window. `make_view` returns its
+    population, with the champion first, its Scene's `groups` and `title`, and the champion's
+    Diagram. Only the main thread can use a window, so another one trains the next generation."""
     window = Window((course.world.width + PANEL_WIDTH, course.world.height), WATCH_SPEED)
     draw_text(window.image, "Training the first generation...", 56)
     start_game = compile_playback(course, policy)
 
-    def prepare_scenes() -> Iterator[tuple[T, Scene]]:
-        scene: Any = None
+    def prepare_scenes() -> Iterator[tuple[T, Any]]:
+        scene = None
         for generation in generations:
-            if window.is_open:
+            if window.is_open:  # a closed one ignores `scene`
                 population, groups, title, diagram = make_view(generation)
                 scene = Scene(start_game(population), groups, title, [diagram])
-            yield generation, scene  # a closed window ignores it
+            yield generation, scene
 
-    def show_scenes(scenes: Iterator[tuple[T, Scene]]) -> Iterator[T]:
-        # Only the main thread can use a window, so another one trains the next generation.
-        with ThreadPoolExecutor(1) as pool, contextlib.closing(window):
-            pending: Future[Any] = pool.submit(next, scenes, None)
-            while window.wait_for_result(pending):
-                generation, scene = pending.result()
-                pending = pool.submit(next, scenes, None)
-                yield generation
-                window.show_episode(scene, WATCH_FRAMES)
-
-    return show_scenes(prepare_scenes())  # which starts later, but the window must open now
+    prepare_next = partial(next, prepare_scenes(), None)  # returns None after the last generation
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(window):
+        pending = pool.submit(prepare_next)
+        while result := window.wait_for_result(pending):
+            pending = pool.submit(prepare_next)
+            generation, scene = result
+            yield generation
+            window.show_episode(scene, WATCH_FRAMES)
 
 
 def copy_scene(scene: Scene) -> Scene:
@@ -1703,7 +1708,7 @@ def parse_path(value: Path | str) -> Path:
     return value if isinstance(value, Path) else Path(os.path.expanduser(value))
 
 
-# Its errors reach `wrap_command`, and it rejects an abbreviated flag such as --gen.
+# Such a parser raises its errors, for `wrap_command`, and rejects an abbreviation such as --gen.
 make_parser: Any = partial(
     argparse.ArgumentParser,
     formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -1764,7 +1769,7 @@ def format_command_line(flags: str, path: Path) -> str:
     return subprocess.list2cmdline(tokens) if os.name == "nt" else shlex.join(tokens)
 
 
-def read_json[T](path: Path, parse: Callable[[Any], T], max_bytes: float = 10**8) -> T:
+def read_json[T](path: Path, parse: Callable[[Any], T], max_bytes: float = 100_000_000) -> T:
     """Apply `parse` to the JSON in `path`. Invalid content raises a UserError that names `path`."""
     try:
         parse_number(path.stat().st_size, int, "the file's size in bytes", 0, max_bytes)
@@ -1800,7 +1805,8 @@ def write_file(path: Path, content: str | bytes, required: bool = True) -> None:
             os.fsync(file.fileno())
         rename_file(temporary_path, path)
     except OSError as error:  # a full disk, or on Windows a CSV file that is open in a spreadsheet
-        temporary_path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary_path.unlink()
         message = f"cannot write {str(path)!r} ({error.strerror})"
         if required:
             raise UserError(message) from error
@@ -1859,13 +1865,13 @@ def save_history(
     writer.writeheader()
     writer.writerows(history)
     write_file(directory / "history.csv", buffer.getvalue(), required=False)
-    columns = {name: [row[name] for row in history] for name in history[0]}
+    generations = [row["generation"] for row in history]
     elements: list[str] = []
     y = 40
     for title, names in charts.items():
-        curves = {name: columns[name] for name in names}
+        curves = {name: [row[name] for row in history] for name in names}
         title += " by generation"
-        elements += generate_chart_elements(title, columns["generation"], curves, y, height=185)
+        elements += generate_chart_elements(title, generations, curves, y, height=185)
         y += 260
     write_file(directory / "curve.svg", format_svg(800, y - 40, elements), required=False)
 
@@ -1875,7 +1881,7 @@ def evaluate_on_test_set(policy: Policy, params: Any, course: Course, directory:
     results = evaluate(policy, params, course, seeds)
     report = build_report(results[: len(TEST_SEEDS)], course, TEST_FRAMES)
     write_file(directory / "exam.json", json.dumps(report, indent=1))
-    print("\n" + format_report(report, TEST_FRAMES))
+    print(format_report(report, TEST_FRAMES))
 
     scores = [result.pipes_cleared for result in results[len(TEST_SEEDS) :]]
     standard_error = np.std(scores, ddof=1) / math.sqrt(len(scores))

@@ -133,7 +133,7 @@ class Config:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():  # validate and convert each field (section 19)
-            vars(self)[name] = parse_setting(name, value)
+            vars(self)[name] = parse_setting(name, value)  # `frozen` forbids only `self.name = ...`
 
 
 # A recipe is a preset of settings, for `--recipe article` or `Config(**RECIPES["article"])`.
@@ -322,10 +322,9 @@ def get_default_inputs() -> dict[str, Rescaling]:
     return {spec.name: Rescaling(spec.offset, spec.scale) for spec in OBSERVATIONS}
 
 
-def get_source_nodes() -> list[Node]:
+def get_source_nodes() -> Sequence[Node]:
     """Return the nodes that have no incoming genes: the inputs, and then the bias."""
-    names = [spec.name for spec in OBSERVATIONS]
-    return [*names, BIAS]
+    return [spec.name for spec in OBSERVATIONS] + [BIAS]
 
 
 class Gene(NamedTuple):
@@ -816,11 +815,12 @@ class Task:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.course = game.find_course(config.course)
+        self.course = game.COURSES[config.course]
         self.episode_frames = config.max_frames
         self.evaluation_env_count = len(config.eval_seeds) or config.level_count
         self.update_env_count = config.batch_size  # the episodes of one REINFORCE update
-        self.gradient_frame_count = config.batch_size * config.max_frames  # in its Batch
+        # The frames of which a gradient is computed at once, to estimate memory (section 15).
+        self.gradient_frame_count = max(config.batch_size, LEARNER_CHUNK_ENVS) * config.max_frames
         self.update_count = config.updates  # the updates of one optimization
         self.learner_count = min(config.population, config.clusters * config.learners)
         self.node_limit = config.max_hidden  # for a child
@@ -1233,8 +1233,7 @@ def update_hall_of_fame(
 ) -> list[Individual]:
     """Return the best elites so far. An elite whose genes are unchanged is not added again."""
     known_genes = [elite.genome.genes for elite in hall_of_fame]
-    elites = get_elites(all_species)
-    new_elites = [elite for elite in elites if elite.genome.genes not in known_genes]
+    new_elites = [each for each in get_elites(all_species) if each.genome.genes not in known_genes]
     size = max(HALL_OF_FAME_SIZE, len(hall_of_fame))  # a checkpoint may have a larger one
     return sort_by_fitness(hall_of_fame + new_elites)[:size]
 
@@ -1395,8 +1394,8 @@ def sample_midlevel_states(
 
     next_pipe = game.get_current_pipe(world, frame=world.count_frames_to_pass(1) + 1)
     state = game.make_initial_state(segments)
-    pipes = state.pipes._replace(left=np.array(next_pipe.left))
-    return state._replace(y=y, t=t, flapped=np.array(True), pipes=pipes)
+    pipes = state.pipes._replace(left=next_pipe.left)
+    return state._replace(y=y, t=t, flapped=True, pipes=pipes)
 
 
 def count_jump_frames(world: game.World) -> int:
@@ -1751,19 +1750,20 @@ def get_memory_limit() -> float:
 
 
 def estimate_learner_memory(task: Task) -> int:
-    """Return the bytes that one learner needs for its trajectory, gradient and candidates."""
+    """Return the bytes that one chunk of learners needs for trajectories, gradients and
+    candidates. A chunk is one learner, unless `batch_size` is below LEARNER_CHUNK_ENVS."""
     episode_bytes = 60 * (task.episode_frames + task.candidate_count + task.update_count)
     frame_bytes = 5 * (task.config.max_hidden + 8) ** 2  # each row stores every column's value
     return episode_bytes * task.update_env_count + frame_bytes * task.gradient_frame_count
 
 
 def check_memory(run: Run) -> None:
-    """Reject settings that need more memory than the limit, even with one learner at a time. Each
+    """Reject settings that need more memory than the limit, even with one chunk at a time. Each
     constant is an item's size in bytes with its copies, rounded up from measured peaks."""
     config = run.config
     task = TASKS[config.episodes](config)
     gene_count = 6 * (config.max_hidden + 1)  # a typical count for an evolved genome
-    if run.hall_of_fame:
+    if run.hall_of_fame:  # which holds only the ancestor
         gene_count = max(gene_count, len(run.champion.genome.genes))
     genome_bytes = 800 * gene_count + 12 * task.evaluation_env_count
     episode_bytes = 200 + task.episode_frames // 3  # a level takes about 1/3 byte per frame
@@ -1784,14 +1784,14 @@ def check_memory(run: Run) -> None:
 
 
 class CompiledFunctions:
-    """Each function takes a population, where the function of the same name takes one network.
-    Each run compiles its own, so that edits take effect."""
+    """Each compiled function takes a population, where the function of the same name takes one
+    network. Each run compiles its own, so that edits take effect."""
 
     def __init__(self, task: Task) -> None:
         config = task.config
         chunk_size = int(np.clip(CHUNK_ENVS // task.evaluation_env_count, 1, CHUNK_SIZE))
         learner_chunk_size = max(1, LEARNER_CHUNK_ENVS // task.update_env_count)
-        # Only as many learners as fit in memory train in parallel, whatever the number of cores.
+        # Learners that train in parallel may use half of the limit, whatever the number of cores.
         capacity = get_memory_limit() / 2 / estimate_learner_memory(task)
         learner_count = int(np.clip(capacity, 1, task.learner_count))
         self.compute_episode_returns = game.compile_for_population(
@@ -1896,7 +1896,7 @@ def start_run(start: Config | Run, ancestor: Genome | None = None) -> Run:
         ancestor = rescale_output_weights(normalize_input_scales(ancestor))
         elite = Individual(replace(ancestor, course=start.course), fitness=0)  # until evaluated
         species = [[elite]] * min(start.clusters, start.population)
-        run = prepare_loaded_run(Run(start, 0, species, [elite], TRAINED_AGE))
+        run = prepare_loaded_run(Run(start, species=species, hall_of_fame=[elite], age=TRAINED_AGE))
     check_memory(run)
     return run
 
@@ -2065,7 +2065,7 @@ def check_topology(genome: Genome) -> None:
     genes = get_enabled_genes(genome)
     sort_nodes_topologically(genes)  # raises an error that lists the nodes of any cycle
     # Two genes between the same nodes share one matrix entry, which can represent only their sum.
-    factors = [gene[:2] for gene in genes if genome.hidden.get(gene.dst) == "multiply"]
+    factors = [(gene.src, gene.dst) for gene in genes if genome.hidden.get(gene.dst) == "multiply"]
     if len(set(factors)) < len(factors):
         raise UserError("a multiply node reads one node twice; expected at most once")
 
@@ -2148,7 +2148,8 @@ def parse_history_row(row: Any) -> HistoryRow:
     values = []
     for name, kind in HistoryRow.__annotations__.items():
         values.append(row[name] if kind is str else parse_number(row[name], kind, name, low=0))
-    if row["cluster_sizes"].strip("0123456789/"):  # a spreadsheet could run it as a formula
+    # Any other character survives `strip`, and could make a spreadsheet run the text as a formula.
+    if row["cluster_sizes"].strip("0123456789/"):
         raise UserError(f"cluster_sizes is {row['cluster_sizes']!r:.40}; expected sizes like 60/40")
     return HistoryRow(*values)
 
@@ -2188,10 +2189,9 @@ def save_run(run: Run, directory: Path) -> None:
         game.write_file(directory / name, json.dumps(serialize_elite(champion), indent=1))
     svg = game.render_diagram_svg(build_diagram(champion.genome))
     game.write_file(directory / "best_genome.svg", svg, required=False)
-    history = [row._asdict() for row in run.history]
     game.save_history(
         directory,
-        history,
+        [row._asdict() for row in run.history],
         pipes=["champion_score", "mean_score"],
         size=["champion_genes", "champion_hidden"],
     )
@@ -2238,7 +2238,7 @@ def build_diagram(genome: Genome) -> game.Diagram:
     labels: dict[Any, Any] = {
         node: f"h{node} {activation}" for node, activation in genome.hidden.items()
     }
-    sorter = graphlib.TopologicalSorter(dict.fromkeys(labels.values(), ()))
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(labels.values(), ()))  # no edges yet
     connections = []
     for innovation, gene in genome.genes.items():
         src = labels.get(gene.src, gene.src)  # any other node's label is its name
@@ -2292,7 +2292,7 @@ def parse_setting(name: str, value: Any) -> Any:
         return parse_choice(str(value), TASKS, name)
     default = SETTINGS[name].default
     low, high = SETTINGS[name].metadata["range"]
-    if name == "eval_seeds":  # one seed or many
+    if name == "eval_seeds":  # `flat` iterates over one seed or many
         return tuple(
             parse_number(seed, int, name, low, high) for seed in np.array(value, object).flat
         )
@@ -2341,8 +2341,8 @@ def format_settings_help() -> str:
 # ── 20. Command line ──────────────────────────────────────────────────────────────────────────────
 
 MAX_LEVELS = 100_000  # per `evaluate` command, as are the next two limits
-MAX_TOTAL_FRAMES = 10**9
-MAX_MULTIPLICATIONS = 10**12  # every frame takes one per entry of the weight matrix
+MAX_TOTAL_FRAMES = 1_000_000_000
+MAX_MULTIPLICATIONS = 1_000_000_000_000  # every frame takes one per entry of the weight matrix
 
 
 def find_latest_run() -> Path:
@@ -2383,6 +2383,7 @@ def run_train_command(args: argparse.Namespace) -> None:
     course = game.COURSES[run.config.course]
     runs = evolve(run)
     if args.watch:
+        game.check_display()  # before any file is written
         runs = game.watch_generations(runs, course, policy, make_view)
 
     directory = directory or game.create_run_directory("neat")
@@ -2393,7 +2394,7 @@ def run_train_command(args: argparse.Namespace) -> None:
         for run in runs:
             save_run(run, directory)
             print(LOG_TEMPLATE.format_map(run.history[-1]._asdict()), flush=True)
-        print(f"\nThe champion:\n{run.champion.genome}")
+        print(f"\nThe champion:\n{run.champion.genome}\n")
         game.evaluate_on_test_set(policy, run.champion.genome.network, course, directory)
     print("\nNext:", game.format_command_line("replay --genome", directory / "best_genome.json"))
 
@@ -2442,7 +2443,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
             metavar="X",
             help=SETTINGS[name].metadata["description"],
         )
-    add("--eval-seeds", nargs="+", metavar="X", help="selection levels")
+    add("--eval-seeds", nargs="+", help="selection levels")
     add(
         "--set",
         type=parse_assignment,
@@ -2453,11 +2454,11 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
         help="see below",
     )
     add("--recipe", choices=RECIPES, help="preset of settings, which other flags override")
-    add("--out", type=parse_path, metavar="DIR", help="run directory (default: a new one in runs/)")
+    add("--out", type=parse_path, help="run directory (default: a new one in runs/)")
     add("--watch", action="store_true", help="show each generation in a window")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="resume the run in --out, or the latest")
-    add("--genome", metavar="F", help='initial genome: a file, or "shipped"')
+    add("--genome", help='initial genome: a file, or "shipped"')
 
 
 def add_level_flags(parser: argparse.ArgumentParser) -> None:
@@ -2481,7 +2482,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_level_flags(evaluate)
     add = evaluate.add_argument
     add("--genome", default="shipped", help=genome_help)
-    add("--seed-start", type=game.parse_integer, default=1_000_000, help="default: %(default)s")
+    add("--seed-start", type=game.parse_integer, default=game.TEST_SEEDS.start, help="first level")
     add("--seed-stop", type=game.parse_integer, help="last level (default: the first + 99)")
     add("--json", action="store_true", help="print every level's result as JSON")
 
