@@ -1185,7 +1185,7 @@ def render_game(game: Game, colors: Sequence[str]) -> pygame.Surface:
     """`colors` has one entry per bird."""
     world = game.world
     canvas = pygame.Surface((world.width, world.height))
-    canvas.blit(load_sprite("sky", 2 * world.width, world.ground, flags=0))
+    canvas.blit(load_sprite("sky", max(1200, world.width), world.ground, flags=0))
     for pipe in game.pipes:
         canvas.blits(get_pipe_sprites(world, pipe))
     tile = load_sprite("ground", 300, 90, flags=0)
