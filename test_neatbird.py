@@ -2815,7 +2815,6 @@ def test_malformed_file_is_rejected_with_specific_message(
     [
         ("--population 1", "population must be an integer from 2"),
         ("--max-frames 94", "from 95"),
-        ("evaluate --gen 3", "unrecognized"),
         ("--pg-seed 1000000", "to 999,999"),
         ("--eval-seeds 3 -1000000", "eval_seeds"),  # Python's random ignores a seed's sign
         ("--set speed=3", "unknown setting 'speed'"),
@@ -2845,6 +2844,13 @@ def test_invalid_flag_is_rejected_and_creates_no_files(
 ):
     assert expected_message in get_error_message(nb, *shlex.split(arguments))
     assert not os.listdir()
+
+
+def test_abbreviated_flag_is_rejected(run_main, capsys):
+    with pytest.raises(SystemExit) as exit_info:
+        run_main(nb, "evaluate", "--gen", "shipped")
+    # Early releases of Python 3.12 print this error themselves.
+    assert "unrecognized arguments: --gen" in f"{exit_info.value} {capsys.readouterr().err}"
 
 
 @pytest.fixture
