@@ -1261,8 +1261,9 @@ def generate_chart_elements(
     for tick in x_ticks:
         yield format_svg_text(scale_x(tick), scale_y(0) + 16, str(tick))
     for tick in y_ticks:
-        yield format_svg_text(26, scale_y(tick), str(tick))
-        yield format_svg_path(f"M 50 {scale_y(tick)} H 570", NEUTRAL_COLOR, width=1)
+        y = scale_y(tick)
+        yield format_svg_text(26, y, str(tick))
+        yield format_svg_path(f"M 50 {y} H 570", NEUTRAL_COLOR, width=1)
     for index, (name, y_values) in enumerate(curves.items()):
         points = " ".join(map("{:.1f},{:.1f}".format, scale_x(x_values), scale_y(y_values)))
         color = CHART_COLORS[index]
@@ -1885,8 +1886,10 @@ def evaluate_on_test_set(policy: Policy, params: Any, course: Course, directory:
 
     scores = [result.pipes_cleared for result in results[len(TEST_SEEDS) :]]
     standard_error = np.std(scores, ddof=1) / math.sqrt(len(scores))
-    estimate = f"{fmean(scores):.1f} +- {standard_error:.1f} (standard error)"
-    print(f"On 1,000 more levels, from 3,000,000: {estimate}")
+    print(
+        f"On {len(scores):,} more levels, from {EXTENDED_TEST_SEEDS.start:,}: "
+        f"{fmean(scores):.1f} +- {standard_error:.1f} (standard error)"
+    )
 
 
 # ── 13. Interactive play ──────────────────────────────────────────────────────────────────────────

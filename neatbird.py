@@ -2262,16 +2262,15 @@ def build_diagram(genome: Genome) -> game.Diagram:
 
 def make_view(run: Run) -> tuple[Network, list[str], str, game.Diagram]:
     """For --watch. Species are recomputed each generation, so a color is a rank, not a lineage."""
-    champion = run.champion
-    genomes = [champion.genome]
+    genomes = [run.champion.genome]
     groups = ["champion"]
     for rank, species in enumerate(run.species, start=1):
         quota = math.ceil(len(species) * MAX_DISPLAYED_BIRDS / run.config.population)
         for individual in species[:quota]:
             genomes.append(individual.genome)
             groups.append(f"species ranked {rank}")
-    title = game.WATCH_TITLE.format(run.generation, champion.score)
-    return stack_networks(genomes, run.config), groups, title, build_diagram(champion.genome)
+    title = game.WATCH_TITLE.format(run.generation, run.champion.score)
+    return stack_networks(genomes, run.config), groups, title, build_diagram(run.champion.genome)
 
 
 # ── 19. Settings from text ────────────────────────────────────────────────────────────────────────
@@ -2373,12 +2372,12 @@ def run_train_command(args: argparse.Namespace) -> None:
     if args.resume:
         directory = directory or find_latest_run()
         run = load_checkpoint(directory, settings)
-    elif args.genome is not None:
-        ancestor = load_genome(args.genome)
-        settings.setdefault("course", ancestor.course)
-        run = start_run(Config(**settings), ancestor)
     else:
-        run = start_run(Config(**settings))
+        ancestor = None
+        if args.genome is not None:
+            ancestor = load_genome(args.genome)
+            settings.setdefault("course", ancestor.course)
+        run = start_run(Config(**settings), ancestor)
     check_explicit_settings(explicit_settings, run.config)
     course = game.COURSES[run.config.course]
     runs = evolve(run)
@@ -2405,8 +2404,13 @@ def run_evaluate_command(args: argparse.Namespace) -> None:
     parse_number(last_seed, int, "--seed-stop", args.seed_start, args.seed_start + MAX_LEVELS - 1)
     seeds = range(args.seed_start, last_seed + 1)
     frame_limit = min(MAX_TOTAL_FRAMES, MAX_MULTIPLICATIONS // network.weights.size)
-    name = "for this network, the level count times --max-frames"
-    parse_number(len(seeds) * args.max_frames, int, name, 1, frame_limit)
+    parse_number(
+        len(seeds) * args.max_frames,
+        int,
+        "for this network, the level count times --max-frames",
+        1,
+        frame_limit,
+    )
     course = game.find_course(args.course or network.course)
     results = game.evaluate(policy, network, course, seeds, args.max_frames)
     report = game.build_report(results, course, args.max_frames)
@@ -2419,7 +2423,9 @@ def run_replay_command(args: argparse.Namespace) -> None:
         matches = [] if os.path.exists(pattern) else glob.glob(os.path.expanduser(pattern))
         for name in sorted(matches) or [pattern]:
             genomes[name] = load_genome(name)
-    controllers = {name: game.autopilot(policy, genomes[name].network) for name in genomes}
+    controllers = {
+        name: game.autopilot(policy, prune_genome(genomes[name]).network) for name in genomes
+    }
     diagrams = list(map(build_diagram, genomes.values()))
     collide = game.has_mask_collision if args.collision == "mask" else game.has_box_collision
     game.replay(controllers, args.course, args.seed, args.max_frames, args.gif, collide, diagrams)
@@ -2462,10 +2468,11 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_level_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--course", choices=game.COURSES, help="default: the genome's course")
+    parser.add_argument("--course", choices=game.COURSES, help="default: the genome's course")
     parse_frames = partial(game.parse_integer, low=1, high=game.MAX_FRAMES)
-    add("--max-frames", type=parse_frames, default=game.TEST_FRAMES, help="default: %(default)s")
+    parser.add_argument(
+        "--max-frames", type=parse_frames, default=game.TEST_FRAMES, help="default: %(default)s"
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:

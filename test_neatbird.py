@@ -975,6 +975,16 @@ def test_every_connection_shows_sign_of_its_weight_where_it_leaves_its_source():
         assert (color.b > color.r) == (bird_y < 400)
 
 
+@pytest.mark.parametrize(("enabled", "low", "high"), [(True, 0.8, 1), (False, 0.2, 0.75)])
+def test_panel_shows_small_weight_and_draws_disabled_connection_dashed(enabled, low, high):
+    diagram = nb.build_diagram(make_genome({}, ("height", OUTPUT, 0.01, enabled)))
+    image, layout = game.render_connections(diagram, 744)
+    svg = game.format_svg(1, 1, game.generate_connection_paths(diagram, layout))
+    points = np.vstack(sample_path_points(find_gene_paths(svg)[0])).astype(int).tolist()
+    visible_fraction = np.mean([min(image.get_at(point)[:3]) < 190 for point in points])
+    assert low <= visible_fraction <= high
+
+
 def test_replay_assigns_distinct_colors_and_shows_best_genome_in_panel(run_main, captions):
     os.mkdir("a long directory name")
     for index in range(13):
